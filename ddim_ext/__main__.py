@@ -1,0 +1,3 @@
+from ddim_ext.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""Reads `UNet2DModel` checkpoints, flat or nested, from a folder or the Hub. Nothing in one is run as code."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import UNet2DModel
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from tqdm import tqdm
+
+HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_CONFIG_FILES = ["model_index.json", "config.json", "scheduler_config.json", "unet/config.json", "scheduler/*.json"]
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold one JSON object")
+    return content
+
+
+class Checkpoint:
+    """A checkpoint's configs. The weights are fetched only when `load_unet` asks for them."""
+
+    def __init__(self, model: str | os.PathLike[str], **hub_options: Any) -> None:
+        self.name, self._hub_options = str(model), hub_options
+        self.folder = Path(model).expanduser()
+        self.is_local = self.folder.exists()
+        if not self.is_local:
+            self.folder = self._download_configs()
+
+    def _download_configs(self) -> Path:
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=_CONFIG_FILES, tqdm_class=_Silent, **self._hub_options))
+        except (HFValidationError, RepositoryNotFoundError) as error:
+            raise FileNotFoundError(
+                f"{self.name} is neither a folder nor a model on the Hub; for a private one, run `hf auth login`"
+            ) from error
+        except LocalEntryNotFoundError as error:
+            raise ConnectionError(
+                f"{self.name} is neither a folder nor a cached model, and the Hub did not provide it: "
+                f"{error.__cause__ or 'offline mode is on'}"
+            ) from error
+
+    def _find(self, subfolder: str, name: str) -> Path:
+        for path in (self.folder / subfolder / name, self.folder / name):
+            if path.is_file():
+                return path
+        raise FileNotFoundError(f"{self.name} is not a diffusers checkpoint: it has no {subfolder}/{name} or {name}")
+
+    def scheduler_config(self) -> dict[str, Any]:
+        # A saved config is never a hand-written list of choices, even where it has lost its class name.
+        return {"_diffusers_version": None} | read_json(self._find("scheduler", "scheduler_config.json"))
+
+    def load_unet(self, **loading_options: Any) -> UNet2DModel:
+        config_file = self._find("unet", "config.json")
+        kind = read_json(config_file).get("_class_name")
+        if kind != "UNet2DModel":
+            raise ValueError(f"{self.name} holds a {kind or 'model of another library'}, not a UNet2DModel")
+        index = self.folder / "model_index.json"
+        if index.is_file() and read_json(index).keys() & {"vqvae", "vae"}:
+            raise ValueError(f"{self.name} is a latent model; load its own pipeline and assign a ddim-ext scheduler")
+        try:
+            unet, report = UNet2DModel.from_pretrained(
+                str(self.folder) if self.is_local else self.name,
+                subfolder=None if config_file.parent == self.folder else "unet",
+                output_loading_info=True,
+                **self._hub_options | loading_options,
+            )
+        except (RuntimeError, TypeError, IndexError) as error:
+            raise ValueError(f"the weights of {self.name} do not fit its config.json: {error}") from error
+        # diffusers only warns of these, and goes on with random layers.
+        if strays := [*report["missing_keys"], *report["unexpected_keys"]]:
+            raise ValueError(f"the weights of {self.name} do not fit its config.json, from {min(strays)} on")
+        return unet
+
+
+def fingerprint(model: torch.nn.Module, dtype: torch.dtype = torch.float32) -> str:
+    """Identifies the weights, as rounded to `dtype`."""
+    digest = hashlib.sha256()
+    for _, weight in sorted(model.named_parameters()):
+        digest.update(weight.detach().to("cpu", dtype).flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]

@@ -1,0 +1,35 @@
+"""Checks on user input, each with a message that names the cause."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")
+
+
+def whole_number(name: str, value: Any, low: int, high: int | None = None) -> None:
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_whole or value < low or (high is not None and value > high):
+        limits = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be a whole number {limits}; got {value!r}")
+
+
+def number(name: str, value: Any, low: float, high: float = float("inf")) -> None:
+    if not isinstance(value, Real) or not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number in [{low:g}, {high:g}]; got {value!r}")
+
+
+def flag(name: str, value: Any) -> None:
+    one_of(name, value, (True, False))
+
+
+def readable_format(what: object, version: Any) -> None:
+    if str(version) != str(FORMAT_VERSION):
+        raise ValueError(
+            f"{what} has format version {version}, and this ddim-ext reads version {FORMAT_VERSION}; upgrade ddim-ext"
+        )

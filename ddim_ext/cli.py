@@ -1,0 +1,53 @@
+"""The `ddim-ext` command: arguments in, messages out."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib import import_module
+
+import tyro
+
+import ddim_ext
+from ddim_ext import options
+
+# Each command is the function of the same name in `ddim_ext.jobs`.
+COMMANDS: dict[str, type[options.Options]] = {
+    "sample": options.SampleOptions,
+    "invert": options.InvertOptions,
+    "interpolate": options.InterpolateOptions,
+    "evaluate": options.EvaluateOptions,
+    "likelihood": options.LikelihoodOptions,
+    "sweep": options.SweepOptions,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments == ["--version"]:
+        print(ddim_ext.__version__)
+        return
+    as_json = "--json" in arguments
+    chosen = tyro.extras.subcommand_cli_from_dict(
+        COMMANDS,
+        prog="ddim-ext",
+        description=f"{ddim_ext.__doc__} With --json, a command prints its result as one JSON object.",
+        args=[argument for argument in arguments if argument != "--json"],
+        use_underscores=True,
+    )
+    name = next(name for name, declared in COMMANDS.items() if type(chosen) is declared)
+    warnings.filterwarnings("ignore", module="huggingface_hub")  # about how diffusers calls it
+    try:
+        chosen.check()
+        result = getattr(import_module(f"ddim_ext.jobs.{name}"), name)(**vars(chosen))
+    except (ValueError, OSError) as error:
+        if os.environ.get("DDIM_EXT_TRACEBACK"):
+            raise
+        sys.exit(f"ddim-ext: error: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        print("ddim-ext: stopped; finished work is kept, and the same command goes on from it", file=sys.stderr)
+        sys.exit(130)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(asdict(result), default=str) if as_json else result)

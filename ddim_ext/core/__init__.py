@@ -1,0 +1,1 @@
+"""The mathematics: tensors only, no diffusers, no I/O."""

@@ -1,0 +1,75 @@
+"""Which noise levels a sampler visits. Every grid lists training timesteps, noisiest first."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+STOCK_SPACINGS = ("leading", "trailing", "linspace")
+SPACINGS = (*STOCK_SPACINGS, "quadratic", "karras", "exponential", "auto")
+
+_KARRAS_RHO = 7
+
+
+def spaced_timesteps(spacing: str, count: int, sigma_bars: Tensor, offset: int = 0) -> Tensor:
+    """Exactly `count` distinct timesteps, given σ̄ at every training timestep."""
+    total = len(sigma_bars)
+    steps = torch.arange(count, dtype=torch.float64)
+    if spacing == "auto":
+        positions = timesteps_at(_tuned_sigma_bars(count, *_finite_range(sigma_bars)), sigma_bars)
+    elif count == 1:
+        positions = torch.tensor([total - 1])
+    elif spacing == "leading":
+        positions = steps.flip(0) * (total // count) + offset
+    elif spacing == "trailing":
+        positions = (total - steps * (total / count)).round() - 1
+    elif spacing == "linspace":
+        positions = (steps * ((total - 1) / (count - 1))).flip(0)
+    elif spacing == "quadratic":
+        positions = (steps.flip(0) ** 2 * (0.8 * total) / (count - 1) ** 2).floor()
+    else:
+        low, high = _finite_range(sigma_bars)
+        share = steps / (count - 1)
+        if spacing == "karras":
+            wanted = ((1 - share) * high ** (1 / _KARRAS_RHO) + share * low ** (1 / _KARRAS_RHO)) ** _KARRAS_RHO
+        else:
+            wanted = high * (low / high) ** share
+        positions = timesteps_at(wanted, sigma_bars)
+    return distinct(positions.round().long(), total)
+
+
+def _tuned_sigma_bars(count: int, low: float, high: float) -> Tensor:
+    """Levels evenly spaced in a power of −log ᾱ, between ends that move outward as calls are added.
+
+    With few calls, one at either extreme of the schedule is wasted: x̂₀ barely changes there.
+    """
+    scale = 5 / count
+    top = min(high, max(low, 60 / scale**0.5))
+    bottom = max(low, min(top / 8, 0.3 * scale**1.8))
+    power = min(0.5, max(0.17, 0.42 * scale**0.6))
+    first, last = np.log1p(np.square([top, bottom])) ** power
+    return (torch.linspace(first, last, count, dtype=torch.float64) ** (1 / power)).expm1().sqrt()
+
+
+def _finite_range(sigma_bars: Tensor) -> tuple[float, float]:
+    finite = sigma_bars[sigma_bars.isfinite()]
+    return float(finite[0]), float(finite[-1])
+
+
+def distinct(timesteps: Tensor, total: int) -> Tensor:
+    """Move repeated entries of a falling grid apart, staying inside [0, total)."""
+    rank = torch.arange(len(timesteps))
+    slack = (timesteps.flip(0) - rank).cummax(0).values.clamp(0, total - len(timesteps))
+    return (slack + rank).flip(0)
+
+
+def timesteps_at(wanted: Tensor, sigma_bars: Tensor) -> Tensor:
+    """The fractional timesteps of these σ̄, interpolated in log σ̄."""
+    known = sigma_bars[sigma_bars.isfinite()].log()
+    return torch.tensor(np.interp(wanted.log().numpy(), known.numpy(), np.arange(len(known))))
+
+
+def sigma_bars_at(timesteps: Tensor, sigma_bars: Tensor) -> Tensor:
+    """The σ̄ of whole or fractional timesteps: the inverse of `timesteps_at`."""
+    below, above = sigma_bars[timesteps.floor().long()], sigma_bars[timesteps.ceil().long()]
+    share = timesteps.double().frac()
+    return below ** (1 - share) * above**share

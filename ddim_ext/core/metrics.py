@@ -1,0 +1,64 @@
+"""Distances between images, and between sets of features."""
+
+import torch
+from torch import Tensor
+
+_NEIGHBOURS = 3
+_BLOCK = 1000  # rows of a pairwise matrix held at once
+
+
+def pixel_error(images: Tensor, targets: Tensor) -> float:
+    """The mean over images of each one's RMSE."""
+    return (images - targets).flatten(1).square().mean(1).sqrt().mean().item()
+
+
+def sharpness(images: Tensor, targets: Tensor) -> float:
+    """The squared differences between neighbouring pixels, over the targets'. Below 1 is blur; above it, grain."""
+    ours, theirs = (x.diff(dim=-1).square().mean() + x.diff(dim=-2).square().mean() for x in (images, targets))
+    return (ours / theirs).item()
+
+
+def mean_and_covariance(count: int, total: Tensor, outer_total: Tensor) -> tuple[Tensor, Tensor]:
+    """From the running sums of x and of x xᵀ."""
+    mean = total / count
+    return mean, outer_total.addr(mean, mean, alpha=-count).div_(count - 1)
+
+
+def frechet_distance(mean_a: Tensor, covariance_a: Tensor, mean_b: Tensor, covariance_b: Tensor) -> float:
+    """With Σ = R Rᵀ, Tr (Σ₁ Σ₂)^½ is the sum of the singular values of R₁ᵀ R₂: real even when Σ is singular."""
+    overlap = torch.linalg.svdvals(_root(covariance_a).T @ _root(covariance_b)).sum()
+    distance = (mean_a - mean_b).square().sum() + covariance_a.trace() + covariance_b.trace() - 2 * overlap
+    return max(0.0, round(distance.item(), 6))
+
+
+def _root(covariance: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(covariance)
+    kept = values > values[-1] * 1e-13  # the rest are rounding error
+    return vectors[:, kept] * values[kept].sqrt()
+
+
+def kernel_distance(samples: Tensor, reference: Tensor) -> tuple[float, float]:
+    """KID (Bińkowski et al., arXiv 1801.01401) over all pairs, and its standard error."""
+    samples, reference = samples.double(), reference.double()
+
+    def mean_kernel(rows: Tensor, columns: Tensor, same: bool) -> Tensor:
+        sums = torch.cat([((block @ columns.T / rows.shape[1] + 1) ** 3).sum(1) for block in rows.split(_BLOCK)])
+        if same:
+            sums -= (rows.square().mean(1) + 1) ** 3
+        return sums / (len(columns) - same)
+
+    # Each image's share of the statistic. Their spread gives the variance of a U-statistic.
+    shares = [mean_kernel(a, a, True) - mean_kernel(a, b, False) for a, b in ((samples, reference), (reference, samples))]
+    variance = 4 * (shares[0].var() / len(samples) + shares[1].var() / len(reference))
+    return (shares[0].mean() + shares[1].mean()).item(), variance.sqrt().item()
+
+
+def coverage(points: Tensor, manifold: Tensor) -> float:
+    """The share of `points` within the third-neighbour ball of some `manifold` point (arXiv 1904.06991).
+
+    Samples on the reference give precision; the reference on the samples gives recall.
+    """
+    rank = min(_NEIGHBOURS + 1, len(manifold))
+    radii = torch.cat([torch.cdist(block, manifold).kthvalue(rank).values for block in manifold.split(_BLOCK)])
+    inside = torch.cat([(torch.cdist(block, manifold) <= radii).any(1) for block in points.split(_BLOCK)])
+    return inside.double().mean().item()

@@ -1,0 +1,45 @@
+"""`ddim-ext evaluate`: FID, KID, precision and recall."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ddim_ext import pixels
+from ddim_ext.checkpoints import Checkpoint
+from ddim_ext.jobs.evaluation.scoring import Scorer, Scores, require_enough
+from ddim_ext.jobs.images import open_images
+from ddim_ext.jobs.processes import Processes
+from ddim_ext.jobs.sampler import Sampler
+from ddim_ext.options import EvaluateOptions, job
+
+_DEFAULT_SAMPLES = 10_000
+
+
+@job(EvaluateOptions)
+def evaluate(options: EvaluateOptions) -> Scores:
+    """Score images, or a model's samples without keeping them, against reference images."""
+    processes = Processes(options.device)
+    if not _is_model(options.samples):
+        images = open_images(options.samples, options.image_column, options.split)
+        count = min(len(images), options.num_images or len(images))
+        require_enough(options.samples, count)
+        images.digest()  # refuses a bad file before the long part
+        scorer = Scorer(options.reference, options, processes)
+        return scorer.score(scorer.batches_of(images, count), count)
+
+    count = options.num_images or _DEFAULT_SAMPLES
+    require_enough("The sample", count)
+    sampler = Sampler(options.samples, options, processes.device)
+    scorer = Scorer(options.reference, options, processes)
+    made = sampler.images(processes.share(range(count)))
+    scores = scorer.score(((indices, pixels.quantize(batch)) for indices, batch in made), count)
+    return replace(scores, protocol=scores.protocol | {"sampler": sampler.model_settings() | sampler.sampler_settings()})
+
+
+def _is_model(source: str) -> bool:
+    if Path(source).expanduser().is_file():
+        return False
+    try:
+        Checkpoint(source).scheduler_config()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Features of image sets, and the scores that compare them."""

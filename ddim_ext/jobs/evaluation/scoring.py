@@ -1,0 +1,141 @@
+"""Statistics of an image set, streamed and cached, and its scores against a reference."""
+
+import hashlib
+import json
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import cached_assets_path
+from torch import Tensor
+
+from ddim_ext import checks
+from ddim_ext.core import metrics
+from ddim_ext.jobs.evaluation.features import load_extractor
+from ddim_ext.jobs.images import ImageSet, open_images
+from ddim_ext.jobs.processes import Processes
+from ddim_ext.jobs.storage import read_tensors, write_tensors
+from ddim_ext.options import FeatureOptions
+
+Batches = Iterable[tuple[Sequence[int], Sequence[Tensor] | Tensor]]
+
+
+@dataclass
+class Statistics:
+    mean: Tensor
+    covariance: Tensor
+    subset: Tensor | None = None
+    count: int | None = None
+
+
+@dataclass
+class Scores:
+    """KID, precision and recall are None against an `.npz` reference, which has no features to pair."""
+
+    fid: float
+    kid: float | None
+    kid_standard_error: float | None
+    precision: float | None
+    recall: float | None
+    num_samples: int | None
+    num_reference: int | None
+    protocol: dict[str, Any]
+
+    def __str__(self) -> str:
+        lines = [f"FID         {self.fid:.2f}"]
+        if self.kid is not None and self.kid_standard_error is not None:
+            lines.append(f"KID × 1000  {1000 * self.kid:.2f} ± {1000 * self.kid_standard_error:.2f}")
+            lines += [f"precision   {self.precision:.3f}", f"recall      {self.recall:.3f}"]
+        against = "saved statistics" if self.num_reference is None else f"{self.num_reference} reference images"
+        lines.append(f"{self.num_samples} samples against {against}, on {self.protocol['features']} features.")
+        return "\n".join([*lines, "FID falls as samples are added, so compare equal counts only."])
+
+
+def require_enough(what: object, count: int) -> None:
+    if count < 2:
+        raise ValueError(f"{what} has {count} image, and a covariance needs at least 2")
+
+
+class Scorer:
+    """Scores sets of images against one reference, which passes through the network once and is then cached."""
+
+    def __init__(self, reference: str, options: FeatureOptions, processes: Processes) -> None:
+        self._processes, self._subset_size = processes, options.subset_size
+        is_saved = str(reference).lower().endswith(".npz")
+        if is_saved:
+            self._reference = _read_npz(Path(reference).expanduser())
+            content = hashlib.sha256(self._reference.covariance.numpy().tobytes()).hexdigest()[:32]
+        else:
+            images = open_images(reference, options.image_column, options.split)
+            require_enough(reference, len(images))
+            content = images.digest()
+        self._extractor = load_extractor(options, processes.device)
+        self.protocol = {**self._extractor.protocol, "subset_size": options.subset_size, "reference": content}
+        if not is_saved:
+            self._reference = self._cached_statistics(images)
+        elif len(self._reference.mean) != self._extractor.width:
+            widths = f"{len(self._reference.mean)} features, and {options.features} gives {self._extractor.width}"
+            raise ValueError(f"{reference} has statistics of {widths}")
+
+    def batches_of(self, images: ImageSet, count: int) -> Iterator[tuple[Sequence[int], list[Tensor]]]:
+        """This process's share of the first `count` images."""
+        share, size = self._processes.share(range(count)), 4 * self._extractor.batch_size
+        for start in range(0, len(share), size):
+            yield share[start : start + size], [images.pixels(index) for index in share[start : start + size]]
+
+    def score(self, batches: Batches, count: int) -> Scores:
+        """Score `count` uint8 images, of which `batches` is this process's share."""
+        ours, theirs = self._statistics(batches, count, "samples"), self._reference
+        fid = metrics.frechet_distance(ours.mean, ours.covariance, theirs.mean, theirs.covariance)
+        if ours.subset is None or theirs.subset is None:
+            return Scores(fid, None, None, None, None, count, None, self.protocol)
+        kid, kid_error = metrics.kernel_distance(ours.subset, theirs.subset)
+        precision, recall = metrics.coverage(ours.subset, theirs.subset), metrics.coverage(theirs.subset, ours.subset)
+        return Scores(fid, kid, kid_error, precision, recall, count, theirs.count, self.protocol)
+
+    def _cached_statistics(self, images: ImageSet) -> Statistics:
+        key = hashlib.sha256(json.dumps([checks.FORMAT_VERSION, self.protocol]).encode()).hexdigest()[:32]
+        path = cached_assets_path("ddim-ext", "statistics") / f"{key}.safetensors"
+        # Machines may have separate caches, and all must agree on whether to compute.
+        if not self._processes.any(not path.exists()):
+            return Statistics(**read_tensors(path)[0], count=len(images))
+        found = self._statistics(self.batches_of(images, len(images)), len(images), "reference")
+        write_tensors(path, {name: value for name, value in vars(found).items() if name != "count"}, self.protocol)
+        return found
+
+    def _statistics(self, batches: Batches, count: int, description: str) -> Statistics:
+        width, processes = self._extractor.width, self._processes
+        device = processes.device if processes.device.type == "cuda" else "cpu"  # MPS has no float64
+        total = torch.zeros(width, dtype=torch.float64, device=device)
+        outer_total = torch.zeros(width, width, dtype=torch.float64, device=device)
+        # A random subset, because folders are often sorted by class.
+        chosen = np.random.default_rng(0).permutation(count)[: self._subset_size]
+        slots = {int(index): slot for slot, index in enumerate(np.sort(chosen))}
+        subset = torch.zeros(len(slots), width, device=device)
+
+        with processes.progress(description, total=len(processes.share(range(count))), unit="image", leave=False) as bar:
+            for indices, images in batches:
+                features = self._extractor(images).to(device).double()
+                total += features.sum(0)
+                outer_total.addmm_(features.T, features)
+                rows = [row for row, index in enumerate(indices) if index in slots]
+                subset[[slots[indices[row]] for row in rows]] = features[rows].float()
+                bar.update(len(indices))
+        moments = metrics.mean_and_covariance(count, processes.total(total), processes.total(outer_total))
+        return Statistics(*moments, processes.total(subset), count)
+
+
+def _read_npz(path: Path) -> Statistics:
+    try:
+        with np.load(path) as saved:
+            mean, covariance = (torch.from_numpy(saved[name].astype(np.float64)) for name in ("mu", "sigma"))
+    except (KeyError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} is not an .npz file with the arrays mu and sigma") from error
+    mean = mean.flatten()
+    if covariance.shape != (len(mean), len(mean)) or not (mean.isfinite().all() and covariance.isfinite().all()):
+        raise ValueError(f"{path} must hold a finite mu of length n and sigma of shape (n, n)")
+    return Statistics(mean, covariance)

@@ -1,0 +1,94 @@
+"""`ddim-ext invert`: the latents of real images, and their reconstructions."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ddim_ext import pixels
+from ddim_ext.jobs.images import open_images
+from ddim_ext.jobs.processes import Processes
+from ddim_ext.jobs.reports import labelled_rows
+from ddim_ext.jobs.sampler import Sampler
+from ddim_ext.jobs.storage import read_tensors, run_folder, write_image, write_tensors
+from ddim_ext.options import InvertOptions, job
+from ddim_ext.schedulers.inversion import InverseScheduler
+
+_SHEET_IMAGES = 16
+
+
+@dataclass
+class InvertResult:
+    latents_file: Path
+    num_images: int
+    mse: float
+    """Of the round trip on [0, 1], for the images on the sheet."""
+
+    def __str__(self) -> str:
+        shown = min(self.num_images, _SHEET_IMAGES)
+        return f"{self.num_images} latents in {self.latents_file}; round-trip MSE {self.mse:.2g} on the first {shown}"
+
+
+@job(InvertOptions)
+def invert(options: InvertOptions) -> InvertResult:
+    """Save `latents.safetensors`, and a sheet of the first originals beside their reconstructions."""
+    processes = Processes(options.device)
+    images = open_images(options.dataset_name, options.image_column, options.split)
+    count = min(len(images), options.num_images or len(images))
+    sampler = Sampler(options.model, options, processes.device)
+    pipe = sampler.pipe
+    InverseScheduler(pipe.scheduler)  # refuses a stochastic one before the folder is made
+    classes = None
+    if pipe.num_classes:
+        own = options.class_label is None
+        classes = torch.tensor(images.labels(options.label_column)[:count]) if own else sampler.labels(range(count))
+
+    def labels(indices: Sequence[int]) -> Tensor | None:
+        return None if classes is None else classes[list(indices)]
+
+    def encode(indices: Sequence[int]) -> Tensor:
+        return pipe.invert(images.batch(indices, pipe.image_shape), sampler.steps, labels(indices))
+
+    data = {"images": images.digest(), "num_images": count, "label_column": options.label_column}
+    settings = {"job": "invert", **data, **sampler.model_settings(), **sampler.sampler_settings()}
+    with run_folder(options.output_dir, processes, settings, {"model": options.model}) as folder:
+        whole, parts = folder / "latents.safetensors", folder / "parts"
+        if not processes.any(whole.exists()):
+            parts.mkdir(exist_ok=True)
+            done = {index for part in parts.glob("[0-9]*") for index in read_tensors(part)[1]["indices"]}
+            missing = processes.share([index for index in range(count) if index not in done])
+            processes.wait()
+            with processes.progress("inverting", total=len(missing), unit="image") as bar:
+                for indices, latents in sampler.in_batches(missing, encode, sampler.steps):
+                    write_tensors(parts / f"{indices[0]}.safetensors", {"latents": latents}, {"indices": indices})
+                    bar.update(len(indices))
+            processes.wait()
+            if processes.is_main:
+                tensors = {"latents": _joined(parts, (count, *pipe.image_shape))}
+                names = {"images": [images.short_name(index) for index in range(count)]}
+                write_tensors(whole, tensors if classes is None else tensors | {"class_labels": classes}, names)
+            processes.wait()
+
+        shown = range(min(count, _SHEET_IMAGES))
+        originals, latents = images.batch(shown, pipe.image_shape), read_tensors(whole)[0]["latents"]
+
+        def decode(indices: Sequence[int]) -> Tensor:
+            return pipe(None, sampler.steps, None, latents[list(indices)], labels(indices), "pt").images.cpu()
+
+        rebuilt = torch.cat([batch for _, batch in sampler.in_batches(shown, decode, sampler.calls)])
+        if processes.is_main:
+            shutil.rmtree(parts, ignore_errors=True)
+            sheet = labelled_rows({"original": originals, "reconstruction": pixels.quantize(rebuilt)})
+            write_image(folder / "reconstructions.png", sheet)
+    return InvertResult(whole, count, (rebuilt - originals / 255).square().mean().item())
+
+
+def _joined(parts: Path, shape: tuple[int, ...]) -> Tensor:
+    latents = torch.empty(shape)
+    for part in parts.glob("[0-9]*"):
+        tensors, notes = read_tensors(part)
+        latents[notes["indices"]] = tensors["latents"]
+    return latents

@@ -1,0 +1,78 @@
+"""Tables, plots and labelled pictures. Users' text stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from ddim_ext import pixels
+from ddim_ext.jobs.storage import atomic
+
+Curves = Mapping[str, Sequence[tuple[float, float]]]
+
+
+def markdown_text(value: object) -> str:
+    """`value` on one line, with nothing that Markdown or HTML would act on."""
+    return re.sub(r"([\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(value).split()))
+
+
+def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.3g}" if abs(value) < 10 else f"{value:.1f}"
+        return "" if value is None else markdown_text(value)
+
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def csv_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    def cell(value: Any) -> Any:
+        # A spreadsheet would run these as formulas.
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([list(rows[0]), *(map(cell, row.values()) for row in rows)])
+    return text.getvalue()
+
+
+def write_plot(path: Path, x_label: str, panels: Mapping[str, Curves], log_x: bool = True) -> None:
+    """One panel for each measure, on a logarithmic scale, with one named curve for each series."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+
+    figure = Figure(figsize=(max(7, 5 * len(panels)), 4.5), layout="constrained")
+    for axes, (measure, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for name, points in curves.items():
+            label = " " + name.replace("$", r"\$")  # Matplotlib reads $ as mathematics and hides a leading _
+            axes.plot(*zip(*sorted(points), strict=True), marker="o" if len(points) < 20 else "", label=label)
+        axes.set(xlabel=x_label, ylabel=measure, xscale="log" if log_x else "linear", yscale="log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
+        if log_x:
+            axes.set_xticks(sorted({x for points in curves.values() for x, _ in points}))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            axis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.3)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(panels), fontsize=8)
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)
+
+
+def labelled_rows(rows: Mapping[str, Sequence[Tensor] | Tensor]) -> Image.Image:
+    """Rows of uint8 images, each under its label."""
+    strips = {label: pixels.tile([row]) for label, row in rows.items()}
+    font, caption = ImageFont.load_default(13), 20
+    width = max(max(strip.width, int(font.getlength(label)) + 4) for label, strip in strips.items())
+    sheet = Image.new("RGB", (width, sum(strip.height + caption for strip in strips.values())), "white")
+    top = 0
+    for label, strip in strips.items():
+        ImageDraw.Draw(sheet).text((2, top + 3), label, "black", font)
+        sheet.paste(strip, (0, top + caption))
+        top += caption + strip.height
+    return sheet

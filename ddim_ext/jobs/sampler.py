@@ -1,0 +1,115 @@
+"""A pipeline set up from a job's options, which makes any image of a seed by its index."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ddim_ext.checkpoints import Checkpoint, fingerprint
+from ddim_ext.core.noise import draw_noise, generators_for
+from ddim_ext.options import RuntimeOptions, SamplerOptions
+from ddim_ext.pipeline import GeneralizedDDIMPipeline
+from ddim_ext.runtime import default_batch_size
+from ddim_ext.sampling import call_count, step_count
+from ddim_ext.schedulers.base import BaseScheduler
+from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
+from ddim_ext.schedulers.specs import named_scheduler, saved_scheduler
+
+Result = TypeVar("Result")
+
+CONVERGED_STEPS = 100
+
+
+class Sampler:
+    def __init__(self, model: str, options: RuntimeOptions, device: torch.device) -> None:
+        self.checkpoint = Checkpoint(model)
+        self.model_config = self.checkpoint.scheduler_config()
+        self.seed = options.seed
+        sampling = options if isinstance(options, SamplerOptions) else SamplerOptions()
+        scheduler = self.scheduler_named(sampling.scheduler, sampling.eta)
+        self.steps = step_count(scheduler, sampling.num_inference_steps)
+        self.class_label = sampling.class_label
+
+        self.pipe = GeneralizedDDIMPipeline(self.checkpoint.load_unet(), scheduler).to(device)
+        self.pipe.precision = options.precision
+        self.pipe.set_progress_bar_config(disable=True)
+        self.pipe.checked_labels(self.labels([0]), 1)
+        self.batch_size = options.batch_size or default_batch_size(device, self.pipe.image_shape)
+        self.use(scheduler, self.steps)
+
+    def scheduler_named(self, spec: str | None, eta: float | None = None) -> Any:
+        if eta is not None:
+            return named_scheduler(spec or "ddim", self.model_config, eta=eta)
+        return saved_scheduler(self.model_config) if spec is None else named_scheduler(spec, self.model_config)
+
+    def use(self, scheduler: Any, steps: int) -> None:
+        self.pipe.scheduler, self.steps = scheduler, step_count(scheduler, steps)
+        self.calls = call_count(scheduler, self.steps)
+
+    def model_settings(self) -> dict[str, Any]:
+        """What decides the images, apart from the scheduler."""
+        precision = str(self.pipe.network.dtype).removeprefix("torch.")
+        shape = self.pipe.image_shape
+        return {"weights": fingerprint(self.pipe.unet), "shape": shape, "seed": self.seed, "precision": precision}
+
+    def sampler_settings(self) -> dict[str, Any]:
+        scheduler = self.pipe.scheduler
+        accepted = scheduler.config if isinstance(scheduler, BaseScheduler) else inspect.signature(type(scheduler)).parameters
+        return {
+            "scheduler": type(scheduler).__name__,
+            "num_inference_steps": self.steps,
+            "class_label": self.class_label,
+            "scheduler_options": {key: scheduler.config.get(key) for key in sorted(accepted) if key[0] != "_"},
+        }
+
+    def labels(self, indices: Sequence[int]) -> Tensor | None:
+        if self.class_label is not None:
+            return torch.full((len(indices),), self.class_label)
+        return torch.tensor(indices) % self.pipe.num_classes if self.pipe.num_classes else None
+
+    def in_batches(
+        self, indices: Sequence[int], work: Callable[[Sequence[int]], Result], calls: int
+    ) -> Iterator[tuple[Sequence[int], Result]]:
+        """Apply `work`, which calls the network `calls` times, to each batch. The batch halves when memory runs out."""
+        self.pipe.network.expect(len(indices) * calls)
+        done = 0
+        while done < len(indices):
+            batch = indices[done : done + self.batch_size]
+            try:
+                result = work(batch)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                self.batch_size = len(batch) // 2
+                continue
+            done += len(batch)
+            yield batch, result
+
+    def noise(self, indices: Sequence[int], purpose: str = "sample") -> Tensor:
+        return draw_noise(generators_for(self.seed, indices, purpose), self.pipe.image_shape)
+
+    def images(self, indices: Sequence[int], purpose: str = "sample") -> Iterator[tuple[Sequence[int], Tensor]]:
+        """Batches of images in [0, 1], each with its indices."""
+
+        def make(batch: Sequence[int]) -> Tensor:
+            generators = generators_for(self.seed, batch, purpose)
+            noise = draw_noise(generators, self.pipe.image_shape)
+            return self.pipe(None, self.steps, generators, noise, self.labels(batch), "pt").images
+
+        return self.in_batches(indices, make, self.calls)
+
+    def converged(self, indices: Sequence[int], purpose: str = "sample") -> Iterator[tuple[Sequence[int], Tensor]]:
+        """Like `images`, but with the ODE solved accurately: from the top level, in float32, with no clipping."""
+        before = self.pipe.scheduler, self.steps, self.pipe.precision
+        accurate = ProbabilityFlowScheduler.from_config(
+            self.model_config, solver="multistep", solver_order=3, timestep_spacing="auto", clip_sample=False
+        )
+        self.use(accurate, min(CONVERGED_STEPS, len(accurate)))
+        self.pipe.precision = "fp32"
+        try:
+            yield from self.images(indices, purpose)
+        finally:
+            self.pipe.precision = before[2]
+            self.use(*before[:2])

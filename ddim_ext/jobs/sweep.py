@@ -1,0 +1,135 @@
+"""`ddim-ext sweep`: samplers crossed with step counts, on the same noises."""
+
+import hashlib
+import json
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddim_ext import pixels
+from ddim_ext.core import metrics
+from ddim_ext.jobs import reports
+from ddim_ext.jobs.evaluation.scoring import Scorer, require_enough
+from ddim_ext.jobs.processes import Processes
+from ddim_ext.jobs.sampler import Sampler
+from ddim_ext.jobs.storage import read_tensors, run_folder, write_image, write_tensors, write_text
+from ddim_ext.options import SweepOptions, job
+
+_PICTURES = 8
+
+
+@dataclass
+class SweepResult:
+    output_dir: Path
+    rows: list[dict[str, Any]]
+
+    def __str__(self) -> str:
+        return f"{reports.markdown_table(self.rows)}\nThe tables, plot and pictures are in {self.output_dir}"
+
+
+@job(SweepOptions)
+def sweep(options: SweepOptions) -> SweepResult:
+    """Measure calls, time and error for each sampler and step count, with FID and KID given a `reference`."""
+    if not options.schedulers or not options.num_inference_steps:
+        raise ValueError("a sweep needs at least one scheduler and one step count")
+    processes = Processes(options.device)
+    sampler = Sampler(options.model, options, processes.device)
+    cells = []
+    for spec in dict.fromkeys(options.schedulers):
+        scheduler = sampler.scheduler_named(spec)
+        for steps in sorted(set(options.num_inference_steps)):
+            sampler.use(scheduler, steps)  # refuses a bad cell before any is run
+            cells.append((spec, scheduler, steps))
+    scorer = None
+    if options.reference is not None:
+        require_enough("Each cell", options.num_images)
+        scorer = Scorer(options.reference, options, processes)
+
+    compared = min(options.num_images, options.num_converged)
+    settings = {
+        "job": "sweep",
+        **sampler.model_settings(),
+        "num_images": options.num_images,
+        "num_converged": compared,
+        "protocol": scorer and scorer.protocol,
+    }
+    with run_folder(options.output_dir, processes, settings, {"model": options.model}) as folder:
+        (folder / "cells").mkdir(exist_ok=True)
+        converged = _converged_images(folder, sampler, processes, compared)
+        rows, pictures = [], {"converged": pixels.quantize(converged[:_PICTURES])}
+        for spec, scheduler, steps in processes.progress("sweep", cells, unit="cell"):
+            sampler.use(scheduler, steps)
+            key = hashlib.sha256(json.dumps(sampler.sampler_settings(), default=str).encode()).hexdigest()[:16]
+            path = folder / "cells" / f"{key}.safetensors"
+            if not processes.any(path.exists()):
+                shown, figures = _measure(sampler, processes, scorer, converged, options.num_images)
+                if processes.is_main:
+                    write_tensors(path, {"images": shown}, figures)
+                processes.wait()
+            saved, figures = read_tensors(path)
+            rows.append({"scheduler": spec, "steps": steps, "calls": sampler.calls, **figures})
+            pictures[f"{spec}, {sampler.calls} calls"] = saved["images"]
+        if processes.is_main:
+            _write_report(folder, rows, pictures)
+    return SweepResult(folder, rows)
+
+
+def _converged_images(folder: Path, sampler: Sampler, processes: Processes, count: int) -> Tensor:
+    path = folder / "converged.safetensors"
+    if not processes.any(path.exists()):
+        images = torch.zeros(count, *sampler.pipe.image_shape)
+        for indices, batch in processes.progress("converging", sampler.converged(processes.share(range(count))), unit="batch"):
+            images[list(indices)] = batch.cpu()
+        images = processes.total(images)
+        if processes.is_main:
+            write_tensors(path, {"images": images})
+        processes.wait()
+    return read_tensors(path)[0]["images"]
+
+
+def _measure(
+    sampler: Sampler, processes: Processes, scorer: Scorer | None, converged: Tensor, count: int
+) -> tuple[Tensor, dict[str, Any]]:
+    compared, seconds = torch.zeros_like(converged), torch.zeros((), dtype=torch.float64)
+
+    def batches() -> Iterator[tuple[Sequence[int], Tensor]]:
+        started = time.perf_counter()
+        for indices, images in sampler.images(processes.share(range(count))):
+            images = images.cpu()
+            seconds.add_(time.perf_counter() - started)
+            kept = [index for index in indices if index < len(compared)]
+            compared[kept] = images[: len(kept)]
+            yield indices, pixels.quantize(images.nan_to_num())  # a sampler that diverges shows as a NaN error
+            started = time.perf_counter()
+
+    distances = {}
+    if scorer is None:
+        for _ in batches():
+            pass
+    else:
+        scores = scorer.score(batches(), count)
+        distances = {"fid": scores.fid, "kid": scores.kid, "kid_standard_error": scores.kid_standard_error}
+    images = processes.total(compared)
+    figures = {
+        "seconds_per_image": processes.total(seconds).item() / count,
+        "error": 2 * metrics.pixel_error(images, converged),  # on [−1, 1]
+        "sharpness": metrics.sharpness(images, converged),
+    }
+    return pixels.quantize(images[:_PICTURES].nan_to_num()), figures | distances
+
+
+def _write_report(folder: Path, rows: list[dict[str, Any]], pictures: dict[str, Tensor]) -> None:
+    write_text(folder / "results.csv", reports.csv_table(rows))
+    write_text(folder / "results.md", reports.markdown_table(rows))
+    write_image(folder / "pictures.png", reports.labelled_rows(pictures))
+    panels: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    for row in rows:
+        for key, title in (("error", "error to the converged image"), ("fid", "FID")):
+            if key in row:
+                panels.setdefault(title, {}).setdefault(row["scheduler"], []).append((row["calls"], row[key]))
+    reports.write_plot(folder / "plot.png", "network calls", panels)

@@ -1,0 +1,197 @@
+"""Each job's options, declared once for Python and the command line. Nothing here imports torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
+from pathlib import Path
+from typing import Literal, ParamSpec, TypeVar, get_args, get_origin
+
+from tyro.conf import Positional
+
+from ddim_ext import checks
+
+MAX_IMAGES = 1_000_000
+
+# The range of each numeric option, wherever it appears. Whole bounds ask for a whole number.
+_RANGES: dict[str, tuple[float, float]] = {
+    "batch_size": (1, 65_536),
+    "class_label": (0, 2**31),
+    "eta": (0.0, 1.0),
+    "num_converged": (1, 1024),
+    "num_frames": (2, 1000),
+    "num_images": (1, MAX_IMAGES),
+    "num_inference_steps": (1, 100_000),
+    "num_timesteps": (2, 100_000),
+    "seed": (0, 2**63),
+    "subset_size": (2, 20_000),
+}
+
+
+@dataclass(kw_only=True)
+class Options:
+    def check(self) -> None:
+        """Refuse a value that is out of range, before anything is loaded."""
+        for field in fields(self):
+            given = getattr(self, field.name)
+            if get_origin(field.type) is Literal:
+                checks.one_of(field.name, given, get_args(field.type))
+            elif field.name in _RANGES and given is not None:
+                low, high = _RANGES[field.name]
+                for value in given if get_origin(field.type) is tuple else [given]:
+                    if isinstance(low, int):
+                        checks.whole_number(field.name, value, low, int(high))
+                    else:
+                        checks.number(field.name, value, low, high)
+
+
+@dataclass(kw_only=True)
+class RuntimeOptions(Options):
+    seed: int = 0
+    """With an image's index, this alone decides its noise."""
+    batch_size: int | None = None
+    """Images in each network call. By default it fits the device and the image size."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto is half precision where the hardware has it natively; fp32 is exact."""
+    device: str | None = None
+    """By default CUDA, then MPS, then the CPU."""
+
+
+@dataclass(kw_only=True)
+class SamplerOptions(RuntimeOptions):
+    num_inference_steps: int | None = None
+    """By default the scheduler's own count if it has one, or else 20."""
+    scheduler: str | None = None
+    """ode, heun, euler, ddim, ddpm, sigma_hat or a diffusers class, with options if you wish, as in
+    ddim:timestep_spacing=quadratic. By default the one saved with MODEL if it is ours, or else ode."""
+    eta: float | None = None
+    """Sample with generalized DDIM: 0 is deterministic, 1 is DDPM."""
+    class_label: int | None = None
+    """For a class-conditional model. By default the classes take turns."""
+
+
+@dataclass(kw_only=True)
+class DataOptions(Options):
+    image_column: str | None = None
+    """The data set's column of images, where it has several."""
+    split: str | None = None
+    """The data set's split. By default its only one, or else train."""
+
+
+@dataclass(kw_only=True)
+class LabelledDataOptions(DataOptions):
+    label_column: str = "label"
+    """The data set's column of classes, for a class-conditional model. Loose images take their folder's name."""
+
+
+@dataclass(kw_only=True)
+class FeatureOptions(DataOptions):
+    features: Literal["inception", "dinov2"] = "inception"
+    """The network whose features are compared."""
+    inception_weights: Path | None = None
+    """torch-fidelity's Inception file, for a machine that cannot download it."""
+    feature_model: str = "facebook/dinov2-large"
+    """The DINOv2 model: a Hub id or a folder."""
+    subset_size: int = 5000
+    """The most images of each set that KID, precision and recall use."""
+
+
+@dataclass
+class SampleOptions(SamplerOptions):
+    """Write images as numbered PNGs. Run it again to complete a stopped job."""
+
+    model: Positional[str]
+    """A Hub id or a folder."""
+    num_images: int = 64
+    output_dir: Path = Path("samples")
+
+
+@dataclass
+class InvertOptions(SamplerOptions, LabelledDataOptions):
+    """Find the noises that make these images, and show the reconstructions."""
+
+    model: Positional[str]
+    """A Hub id or a folder."""
+    dataset_name: str
+    """An image, a folder of images or of Parquet files, or a Hub data set."""
+    num_images: int | None = None
+    """Invert only the first so many."""
+    output_dir: Path = Path("inversion")
+
+
+@dataclass
+class InterpolateOptions(SamplerOptions):
+    """Move on the sphere between two images or seeds, and write a strip and a GIF."""
+
+    model: Positional[str]
+    """A Hub id or a folder."""
+    start: Positional[str]
+    """An image file or a seed."""
+    end: Positional[str]
+    """An image file or a seed."""
+    num_frames: int = 16
+    output_dir: Path = Path("interpolation")
+
+
+@dataclass
+class EvaluateOptions(SamplerOptions, FeatureOptions):
+    """Measure FID, KID, precision and recall against reference images."""
+
+    samples: Positional[str]
+    """Images (a folder, Parquet files or a Hub data set), or a model to sample from."""
+    reference: str
+    """Images, or an .npz file with mu and sigma, which gives FID alone."""
+    num_images: int | None = None
+    """By default all the images, or 10,000 from a model."""
+
+
+@dataclass
+class LikelihoodOptions(RuntimeOptions, LabelledDataOptions):
+    """Measure DDPM's variational bound in bits per dimension."""
+
+    model: Positional[str]
+    """A Hub id or a folder."""
+    dataset_name: str
+    """A folder of images or of Parquet files, or a Hub data set."""
+    num_images: int | None = None
+    """Use a random subset of the images."""
+    num_timesteps: int | None = 32
+    """Network calls for each image, for an unbiased estimate. None, or the model's T, sums every timestep."""
+
+
+@dataclass
+class SweepOptions(RuntimeOptions, FeatureOptions):
+    """Compare samplers at several step counts, on the same noises. Run it again to resume or to add more."""
+
+    model: Positional[str]
+    """A Hub id or a folder."""
+    schedulers: tuple[str, ...] = ("ode", "ddim", "ddim:eta=0.2", "ddim:eta=0.5", "ddpm", "sigma_hat")
+    """Each as `ddim-ext sample --scheduler` takes it."""
+    num_inference_steps: tuple[int, ...] = (5, 10, 20)
+    num_images: int = 32
+    """Images for each cell."""
+    num_converged: int = 32
+    """How many of them are compared with their converged image, which costs 100 float32 calls each."""
+    reference: str | None = None
+    """Images to measure FID and KID against."""
+    output_dir: Path = Path("sweep")
+
+
+P = ParamSpec("P")
+Declared = TypeVar("Declared", bound=Options)
+Result = TypeVar("Result")
+
+
+def job(declared: Callable[P, Declared]) -> Callable[[Callable[[Declared], Result]], Callable[P, Result]]:
+    """Turn a function of an options object into one that takes those options as arguments."""
+
+    def decorate(run: Callable[[Declared], Result]) -> Callable[P, Result]:
+        @wraps(declared, assigned=(), updated=())
+        @wraps(run)
+        def call(*args: P.args, **keywords: P.kwargs) -> Result:
+            options = declared(*args, **keywords)
+            options.check()
+            return run(options)
+
+        return call
+
+    return decorate

@@ -1,0 +1,63 @@
+"""Between Pillow images, 8-bit tensors and the network's samples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+
+
+def mode_for(channels: int) -> str:
+    if channels not in MODES:
+        raise ValueError(f"an image has 1 to 4 channels, and this model has {channels}; use output_type='pt'")
+    return MODES[channels]
+
+
+def upright_8_bit(image: Image.Image) -> Image.Image:
+    """The image as a viewer shows it: turned by its EXIF tag, and in 8 bits a channel."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips these at 255 and makes them white or black.
+        white = 1 if image.mode == "F" else 65535
+        return Image.fromarray((np.asarray(image) * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    return image
+
+
+def to_pixels(image: Image.Image, channels: int = 3, size: tuple[int, int] | None = None) -> Tensor:
+    """A uint8 tensor (channels, height, width). `size` is (height, width): resized to cover it, then centre-cropped."""
+    image, mode = upright_8_bit(image), mode_for(channels)
+    if image.has_transparency_data and not mode.endswith("A"):
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert(mode)
+    if size is not None and image.size != size[::-1]:
+        image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def quantize(images: Tensor) -> Tensor:
+    """From [0, 1] to uint8 on the CPU."""
+    pixels = (images * 255).round().cpu()
+    if not pixels.isfinite().all():
+        raise ValueError("the network gave values that are not finite; check its weights, or try precision fp32")
+    return pixels.to(torch.uint8)
+
+
+def to_pil(pixels: Tensor) -> Image.Image:
+    mode_for(len(pixels))
+    return Image.fromarray(pixels.permute(1, 2, 0).squeeze(-1).numpy())
+
+
+def tile(rows: Sequence[Sequence[Tensor] | Tensor], cell_height: int = 96) -> Image.Image:
+    """Rows of uint8 images on one sheet. Small images are enlarged without smoothing."""
+    height, width = rows[0][0].shape[1:]
+    zoom, gap = max(1, cell_height // height), 2
+    height, width = height * zoom, width * zoom
+    sheet = Image.new("RGB", (max(map(len, rows)) * (width + gap) - gap, len(rows) * (height + gap) - gap), "white")
+    for y, row in enumerate(rows):
+        for x, pixels in enumerate(row):
+            cell = to_pil(pixels).resize((width, height), Image.Resampling.NEAREST)
+            sheet.paste(cell, (x * (width + gap), y * (height + gap)))
+    return sheet

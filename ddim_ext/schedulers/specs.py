@@ -1,0 +1,68 @@
+"""Schedulers named in text, such as `ddim:eta=0.5,timestep_spacing=quadratic`."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ddim_ext.schedulers.base import BaseScheduler
+from ddim_ext.schedulers.config import record_of, stock_class
+from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
+from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
+
+OUR_CLASSES: dict[str, type[BaseScheduler]] = {
+    each.__name__: each for each in (GeneralizedDDIMScheduler, ProbabilityFlowScheduler)
+}
+_SHORT_NAMES: dict[str, tuple[type[BaseScheduler], dict[str, Any]]] = {
+    "ode": (ProbabilityFlowScheduler, {}),
+    "euler": (ProbabilityFlowScheduler, {"solver": "euler"}),
+    "heun": (ProbabilityFlowScheduler, {"solver": "heun"}),
+    "ddim": (GeneralizedDDIMScheduler, {}),
+    "ddpm": (GeneralizedDDIMScheduler, {"eta": 1.0}),
+    "sigma_hat": (GeneralizedDDIMScheduler, {"eta": 1.0, "sigma_hat": True}),
+    **{name: (each, {}) for name, each in OUR_CLASSES.items()},
+}
+
+
+def saved_scheduler(config: Mapping[str, Any]) -> BaseScheduler:
+    """The scheduler of ours that a checkpoint was saved with, or else the default ODE solver."""
+    name, record = config.get("_class_name", ""), record_of(config)
+    if record.get("stand_in") == name:
+        name = record["scheduler"]
+    return OUR_CLASSES.get(name, ProbabilityFlowScheduler).from_config(config)
+
+
+def named_scheduler(spec: str, config: Mapping[str, Any], **overrides: Any) -> Any:
+    """Build `NAME[:option=value,...]` for the model that `config` describes."""
+    name, _, listed = spec.partition(":")
+    options = dict(_parse_option(item) for item in listed.split(",") if item) | overrides
+    if name in _SHORT_NAMES:
+        ours, preset = _SHORT_NAMES[name]
+        return ours.from_config(config, **preset | options)
+    stock = stock_class(name)
+    if stock is None:
+        raise ValueError(
+            f"unknown scheduler {name!r}; use one of {', '.join(_SHORT_NAMES)}, "
+            "or a diffusers class such as UniPCMultistepScheduler"
+        )
+    accepted = inspect.signature(stock).parameters
+    if unknown := options.keys() - accepted.keys():
+        raise ValueError(f"{name} has no option {', '.join(sorted(unknown))}")
+    if "beta_schedule" not in accepted:
+        raise ValueError(f"{name} does not take a beta schedule, so it cannot sample this model")
+    if saved_scheduler(config).is_variance_exploding:
+        raise ValueError(f"{name} cannot sample a variance-exploding checkpoint; use ode, heun or euler")
+    try:
+        return stock.from_config({key: value for key, value in config.items() if key in accepted}, **options)
+    except NotImplementedError as error:
+        raise ValueError(str(error)) from error
+
+
+def _parse_option(item: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in item.partition("="))
+    if not equals:
+        raise ValueError(f"a scheduler option is written name=value; got {item!r}")
+    try:
+        return key, json.loads(text.lower())
+    except json.JSONDecodeError:
+        return key, text

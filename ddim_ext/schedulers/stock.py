@@ -1,0 +1,54 @@
+"""The stock pipeline and scheduler nearest to ours, so that what we save loads in plain diffusers."""
+
+import inspect
+from typing import Any
+
+import diffusers
+
+from ddim_ext.core.grids import STOCK_SPACINGS
+from ddim_ext.schedulers.base import BaseScheduler
+from ddim_ext.schedulers.config import RECORD
+from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
+
+_COMMON_SCHEDULES = ("linear", "scaled_linear", "squaredcos_cap_v2")
+
+
+def nearest_stock_pipeline(unet: Any, scheduler: Any) -> Any:
+    """A stock pipeline whose scheduler config also records ours, for `GeneralizedDDIMPipeline` to restore."""
+    stock = _nearest_stock_scheduler(scheduler) if isinstance(scheduler, BaseScheduler) else scheduler
+    if isinstance(stock, diffusers.ScoreSdeVeScheduler):
+        return diffusers.ScoreSdeVePipeline(unet, stock)
+    takes_generator = "generator" in inspect.signature(stock.step).parameters
+    # DDPMPipeline runs a scheduler as it is, but never scales samples. DDIMPipeline makes a DDIM of any.
+    if takes_generator and stock.init_noise_sigma == 1 and not isinstance(stock, diffusers.DDIMScheduler):
+        return diffusers.DDPMPipeline(unet, stock)
+    pipeline = diffusers.DDIMPipeline(unet, stock)
+    pipeline.scheduler = stock
+    return pipeline
+
+
+def _nearest_stock_scheduler(ours: BaseScheduler) -> Any:
+    config = dict(ours.config)
+    if config.get("timestep_spacing") not in STOCK_SPACINGS:
+        config["timestep_spacing"] = "trailing"
+    if config["trained_betas"] is None and config["beta_schedule"] not in _COMMON_SCHEDULES:
+        config |= {"trained_betas": ours.betas.tolist(), "rescale_betas_zero_snr": False}
+
+    if ours.is_variance_exploding:
+        stock_class = diffusers.ScoreSdeVeScheduler
+    elif not isinstance(ours, GeneralizedDDIMScheduler):
+        stock_class, config["solver_order"] = diffusers.DPMSolverMultistepScheduler, 2
+    elif config["eta"] < 0.5 and config["variance_type"].startswith("fixed"):
+        stock_class = diffusers.DDIMScheduler
+    else:
+        stock_class = diffusers.DDPMScheduler
+        if config["variance_type"].startswith("fixed"):
+            config["variance_type"] = "fixed_large" if config["sigma_hat"] else "fixed_small"
+
+    accepted = inspect.signature(stock_class).parameters
+    stock = stock_class(**{key: value for key, value in config.items() if key in accepted})
+    options = {key: value for key, value in ours.config.items() if not key.startswith("_")}
+    if options["trained_betas"] is not None:  # long, and the stock config has them
+        del options["trained_betas"]
+    stock.register_to_config(**{RECORD: ours.config[RECORD] | {"options": options, "stand_in": stock_class.__name__}})
+    return stock

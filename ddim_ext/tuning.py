@@ -1,0 +1,97 @@
+"""A faster twin of a `UNet2DModel`, which computes the same function and leaves the original alone."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from diffusers import UNet2DModel
+from diffusers.models.attention_processor import Attention, AttnProcessor, AttnProcessor2_0
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+
+
+def can_be_tuned(model: nn.Module) -> bool:
+    """Subclasses, compiled models and offloaded ones do things that a twin would not."""
+    return type(model) is UNet2DModel and not any("forward" in vars(module) for module in model.modules())
+
+
+@torch.no_grad()
+def tuned_twin(model: UNet2DModel, dtype: torch.dtype, prepack: bool) -> nn.Module:
+    """Channels-last in `dtype`, taking and returning float32. `prepack` lays weights out for the CPU's kernels."""
+    twin = _convert(model, dtype, prepack)
+    if dtype != torch.float32:
+        # An ε error is 157 times as large in x̂₀ at the top level, and these two layers cost almost nothing.
+        twin.conv_in = _FullPrecisionConv(model.conv_in, dtype)
+        twin.conv_out = _FullPrecisionConv(model.conv_out, torch.float32)
+    return twin.eval()
+
+
+def _convert(module: nn.Module, dtype: torch.dtype, prepack: bool) -> nn.Module:
+    if _is_nearest_then_conv(module):
+        return _FusedUpsample(module.get_submodule("conv"), dtype)
+    if prepack and type(module) is nn.Conv2d and not module._forward_hooks and not module._forward_pre_hooks:
+        return _PrepackedConv(module, dtype)
+    twin = copy.copy(module)  # shallow, so the user's hooks still fire
+    twin._modules = {name: child if child is None else _convert(child, dtype, prepack) for name, child in module._modules.items()}
+    twin._buffers = dict(module._buffers)
+    twin._parameters = {
+        name: value if value is None else nn.Parameter(_laid_out(value, dtype), requires_grad=False)
+        for name, value in module._parameters.items()
+    }
+    if prepack and isinstance(twin, Attention) and type(twin.processor) is AttnProcessor2_0 and twin.heads == 1:
+        twin.processor = AttnProcessor()  # for one wide head, two matrix products beat the CPU's fused kernel
+    return twin
+
+
+def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+    return weight.detach().to(dtype, memory_format=layout)
+
+
+def _is_nearest_then_conv(module: nn.Module) -> bool:
+    conv = getattr(module, "conv", None) if type(module) is Upsample2D else None
+    return type(conv) is nn.Conv2d and conv.kernel_size == (3, 3) and conv.padding == (1, 1) and module.norm is None
+
+
+class _Convolution(nn.Module):
+    """Holds plain tensors, because a model reports the dtype of its first parameter as its own."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = _laid_out(weight, dtype)
+        self.bias = None if bias is None else _laid_out(bias, dtype)
+
+
+class _FullPrecisionConv(_Convolution):
+    def __init__(self, conv: nn.Conv2d, output_dtype: torch.dtype) -> None:
+        super().__init__(conv.weight, conv.bias, torch.float32)
+        self.padding, self.output_dtype = conv.padding, output_dtype
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.conv2d(features.float(), self.weight, self.bias, padding=self.padding).to(self.output_dtype)
+
+
+class _FusedUpsample(_Convolution):
+    """Doubling the pixels and then a 3×3 convolution is one 4×4 transposed convolution, at 4/9 of the work."""
+
+    def __init__(self, conv: nn.Module, dtype: torch.dtype) -> None:
+        assert isinstance(conv, nn.Conv2d)
+        spread = F.avg_pool2d(F.pad(conv.weight.float(), (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
+        super().__init__(spread.flip(2, 3).transpose(0, 1), conv.bias, dtype)
+
+    def forward(self, features: Tensor, output_size: None = None) -> Tensor:  # UNet2DModel always doubles
+        return F.conv_transpose2d(features, self.weight, self.bias, stride=2, padding=1)
+
+
+class _PrepackedConv(_Convolution):
+    """Spares oneDNN from reordering the weights on every call, which costs a fifth of the time at batch 1."""
+
+    def __init__(self, conv: nn.Conv2d, dtype: torch.dtype) -> None:
+        super().__init__(conv.weight, conv.bias, dtype)
+        self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
+        typical_input = [16, conv.in_channels, 16, 16]
+        self.weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self.geometry, typical_input)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = features.contiguous(memory_format=torch.channels_last)
+        return torch.ops.mkldnn._convolution_pointwise(features, self.weight, self.bias, *self.geometry, "none", [], None)

@@ -16,12 +16,18 @@ _HOMES = {
     "likelihood": "ddim_ext.jobs.likelihood",
     "sample": "ddim_ext.jobs.sample",
     "sweep": "ddim_ext.jobs.sweep",
+    "distill": "ddim_ext.jobs.distill",
+    "push": "ddim_ext.jobs.push",
+    "train": "ddim_ext.jobs.train",
     # diffusers looks for this name in the module that `model_index.json` gives for a scheduler.
     "SchedulerMixin": "diffusers",
 }
 __all__ = [name for name in _HOMES if name != "SchedulerMixin"]
 
 if TYPE_CHECKING:
+    from ddim_ext.jobs.train import train as train
+    from ddim_ext.jobs.push import push as push
+    from ddim_ext.jobs.distill import distill as distill
     from ddim_ext.jobs.evaluate import evaluate as evaluate
     from ddim_ext.jobs.interpolate import interpolate as interpolate
     from ddim_ext.jobs.invert import invert as invert

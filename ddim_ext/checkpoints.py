@@ -13,7 +13,7 @@ from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, R
 from tqdm import tqdm
 
 HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
-_CONFIG_FILES = ["model_index.json", "config.json", "scheduler_config.json", "unet/config.json", "scheduler/*.json"]
+_CONFIG_FILES = ["model_index.json", "config.json", "scheduler_config.json", "unet/config.json", "scheduler/*.json", "README.md"]
 
 
 class _Silent(tqdm):
@@ -79,8 +79,8 @@ class Checkpoint:
                 output_loading_info=True,
                 **self._hub_options | loading_options,
             )
-        except (RuntimeError, TypeError, IndexError) as error:
-            raise ValueError(f"the weights of {self.name} do not fit its config.json: {error}") from error
+        except (RuntimeError, TypeError, IndexError, ValueError) as error:
+            raise ValueError(f"the weights of {self.name} do not fit its config.json: {str(error).split('. If')[0]}") from error
         # diffusers only warns of these, and goes on with random layers.
         if strays := [*report["missing_keys"], *report["unexpected_keys"]]:
             raise ValueError(f"the weights of {self.name} do not fit its config.json, from {min(strays)} on")

@@ -21,6 +21,9 @@ COMMANDS: dict[str, type[options.Options]] = {
     "evaluate": options.EvaluateOptions,
     "likelihood": options.LikelihoodOptions,
     "sweep": options.SweepOptions,
+    "train": options.TrainOptions,
+    "distill": options.DistillOptions,
+    "push": options.PushOptions,
 }
 
 

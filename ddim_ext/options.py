@@ -15,7 +15,21 @@ MAX_IMAGES = 1_000_000
 # The range of each numeric option, wherever it appears. Whole bounds ask for a whole number.
 _RANGES: dict[str, tuple[float, float]] = {
     "batch_size": (1, 65_536),
+    "checkpointing_steps": (1, 2**31),
     "class_label": (0, 2**31),
+    "dataloader_num_workers": (0, 256),
+    "ema_max_decay": (0.0, 1.0),
+    "gradient_accumulation_steps": (1, 65_536),
+    "learning_rate": (0.0, 1.0),
+    "max_grad_norm": (1e-12, 1e12),
+    "max_train_steps": (1, 10**9),
+    "num_eval_images": (1, 1024),
+    "num_paths": (1, MAX_IMAGES),
+    "resolution": (4, 2048),
+    "start_steps": (2, 100_000),
+    "steps_per_stage": (1, 10**9),
+    "target_steps": (1, 100_000),
+    "train_batch_size": (1, 65_536),
     "eta": (0.0, 1.0),
     "num_converged": (1, 1024),
     "num_frames": (2, 1000),
@@ -174,6 +188,86 @@ class SweepOptions(RuntimeOptions, FeatureOptions):
     reference: str | None = None
     """Images to measure FID and KID against."""
     output_dir: Path = Path("sweep")
+
+
+@dataclass(kw_only=True)
+class LoopOptions(LabelledDataOptions):
+    output_dir: Path
+    """Ends as a diffusers pipeline with its card. The same command resumes a run that stopped here."""
+    train_batch_size: int | None = None
+    """For each process and accumulation step. By default it fits the device and the network."""
+    gradient_accumulation_steps: int = 1
+    learning_rate: float | None = None
+    """The peak, which falls linearly to zero. By default it follows the sizes of the network and the batch."""
+    max_grad_norm: float = 1.0
+    ema_max_decay: float = 0.9999
+    """0 keeps no moving average."""
+    mixed_precision: Literal["auto", "no", "bf16", "fp16"] = "auto"
+    """auto is half precision where that is faster."""
+    random_flip: bool = False
+    """Mirror half of the images."""
+    checkpointing_steps: int = 500
+    """Updates between checkpoints and sample sheets."""
+    dataloader_num_workers: int | None = None
+    """By default 4 beside a GPU, and none on a CPU."""
+    report_to: str | None = None
+    """An accelerate tracker, such as tensorboard or wandb."""
+    seed: int = 0
+    device: str | None = None
+    """By default CUDA, then MPS, then the CPU."""
+    push_to_hub: bool = False
+    hub_model_id: str | None = None
+    """By default the name of output_dir."""
+    hub_private_repo: bool = False
+
+
+@dataclass
+class TrainOptions(LoopOptions):
+    """Train a UNet2DModel as a DDPM, from scratch or from a checkpoint."""
+
+    dataset_name: str
+    """A folder of images or of Parquet files, or a Hub data set."""
+    max_train_steps: int = 10_000
+    model: str | None = None
+    """A checkpoint to start from, whose architecture and noise schedule are kept."""
+    model_size: Literal["tiny", "small", "base"] = "small"
+    """From scratch: about 0.3, 1 or 35 million parameters."""
+    prediction_type: Literal[None, "epsilon", "sample", "v_prediction"] = None
+    """By default the checkpoint's, or v_prediction from scratch."""
+    resolution: int | None = None
+    """From scratch. By default the images' own size, up to 256."""
+    class_conditional: bool = False
+    """From scratch: condition on the data's labels."""
+
+
+@dataclass
+class DistillOptions(LoopOptions):
+    """Turn a checkpoint into a student that samples in a few steps."""
+
+    teacher: str
+    """A Hub id or a folder."""
+    dataset_name: str | None = None
+    """Images like the teacher's, for the progressive method."""
+    method: Literal["progressive", "trajectory"] = "progressive"
+    """progressive halves the steps stage by stage; trajectory fits the teacher's converged paths in one."""
+    target_steps: int = 4
+    start_steps: int | None = None
+    """The teacher's steps in the first halving: target_steps times a power of two. By default about 64."""
+    steps_per_stage: int = 2000
+    """Updates in each stage."""
+    num_paths: int | None = None
+    """Teacher paths for the trajectory method. By default each is used four times."""
+    num_eval_images: int = 16
+    """Held-out noises for each stage's report."""
+
+
+@dataclass
+class PushOptions(Options):
+    """Upload a pipeline and its card to the Hub, without optimiser state or local paths."""
+
+    folder: Positional[Path]
+    repo_id: Positional[str]
+    private: bool = False
 
 
 P = ParamSpec("P")

@@ -1,5 +1,6 @@
 """Between Pillow images, 8-bit tensors and the network's samples."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,6 +49,11 @@ def quantize(images: Tensor) -> Tensor:
 def to_pil(pixels: Tensor) -> Image.Image:
     mode_for(len(pixels))
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(-1).numpy())
+
+
+def square_sheet(images: Sequence[Tensor] | Tensor) -> Image.Image:
+    columns = math.ceil(math.sqrt(len(images)))
+    return tile([images[start : start + columns] for start in range(0, len(images), columns)])
 
 
 def tile(rows: Sequence[Sequence[Tensor] | Tensor], cell_height: int = 96) -> Image.Image:

@@ -43,8 +43,10 @@ def _tuned_sigma_bars(count: int, low: float, high: float) -> Tensor:
     With few calls, one at either extreme of the schedule is wasted: x̂₀ barely changes there.
     """
     scale = 5 / count
-    top = min(high, max(low, 60 / scale**0.5))
-    bottom = max(low, min(top / 8, 0.3 * scale**1.8))
+    wanted_top = 60 / scale**0.5
+    top = min(high, max(low, wanted_top))
+    # A schedule that stops short of the wanted top leaves calls to spend at the bottom.
+    bottom = max(low, min(top / 8, 0.3 * scale**1.8 * (top / wanted_top) ** 0.5))
     power = min(0.5, max(0.17, 0.42 * scale**0.6))
     first, last = np.log1p(np.square([top, bottom])) ** power
     return (torch.linspace(first, last, count, dtype=torch.float64) ** (1 / power)).expm1().sqrt()

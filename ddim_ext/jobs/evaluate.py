@@ -22,7 +22,7 @@ def evaluate(options: EvaluateOptions) -> Scores:
         images = open_images(options.samples, options.image_column, options.split)
         count = min(len(images), options.num_images or len(images))
         require_enough(options.samples, count)
-        images.digest()  # refuses a bad file before the long part
+        images.survey()  # refuses a bad file before the long part
         scorer = Scorer(options.reference, options, processes)
         return scorer.score(scorer.batches_of(images, count), count)
 

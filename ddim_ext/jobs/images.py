@@ -8,9 +8,10 @@ import re
 import unicodedata
 import warnings
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -23,6 +24,14 @@ MAX_PIXELS = 8192 * 8192
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
 _SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS} | {".heic", ".heif"}
 _SPLIT_NAME = re.compile(r"(train|test|validation|valid|val)(-\d+(-of-\d+.*)?|_\d+)?", re.IGNORECASE)
+
+
+class Survey(NamedTuple):
+    digest: str
+    """Identifies the content."""
+    channels: int
+    sizes: Counter[tuple[int, int]]
+    """How many images have each width and height."""
 
 
 class ImageSet(ABC):
@@ -72,13 +81,15 @@ class ImageSet(ABC):
         """A uint8 batch fitted to (channels, height, width)."""
         return torch.stack([self.pixels(index, shape[0], (shape[1], shape[2])) for index in indices])
 
-    def digest(self) -> str:
-        """Identifies the content. It reads every header, so an unreadable or oversized image is refused here."""
-        digest = hashlib.sha256()
+    def survey(self) -> Survey:
+        """Read every header, so that an unreadable or oversized image is refused before a long job."""
+        digest, sizes, is_grey = hashlib.sha256(), Counter[tuple[int, int]](), True
         for index in range(len(self)):
-            source: Any = self.open(index).fp
-            digest.update(hashlib.sha256(source.getvalue()).digest())
-        return digest.hexdigest()[:32]
+            image: Any = self.open(index)
+            digest.update(hashlib.sha256(image.fp.getvalue()).digest())
+            sizes[image.size] += 1
+            is_grey = is_grey and image.mode != "P" and Image.getmodebase(image.mode) == "L"
+        return Survey(digest.hexdigest()[:32], 1 if is_grey else 3, sizes)
 
 
 class _Files(ImageSet):

@@ -57,7 +57,7 @@ def _read_end(text: str, shape: tuple[int, int, int]) -> tuple[Tensor | int, str
     """A seed or an image's pixels, and what identifies it."""
     if Path(text).expanduser().is_file():
         images = open_images(text)
-        return images.batch([0], shape), images.digest()
+        return images.batch([0], shape), images.survey().digest
     if not text.isdecimal():
         raise ValueError(f"{text} is neither an image file nor a seed")
     return int(text), text

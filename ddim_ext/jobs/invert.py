@@ -52,7 +52,7 @@ def invert(options: InvertOptions) -> InvertResult:
     def encode(indices: Sequence[int]) -> Tensor:
         return pipe.invert(images.batch(indices, pipe.image_shape), sampler.steps, labels(indices))
 
-    data = {"images": images.digest(), "num_images": count, "label_column": options.label_column}
+    data = {"images": images.survey().digest, "num_images": count, "label_column": options.label_column}
     settings = {"job": "invert", **data, **sampler.model_settings(), **sampler.sampler_settings()}
     with run_folder(options.output_dir, processes, settings, {"model": options.model}) as folder:
         whole, parts = folder / "latents.safetensors", folder / "parts"

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -73,8 +72,7 @@ def _write_images(folder: Path, indices: Sequence[int], images: Tensor) -> None:
 def _write_contact_sheet(folder: Path, count: int) -> None:
     """An SVG, because FID tools would count a PNG or a JPEG among the samples."""
     images = [pixels.to_pixels(Image.open(_image_path(folder, index))) for index in range(count)]
-    columns = math.ceil(math.sqrt(count))
-    sheet, encoded = pixels.tile([images[row : row + columns] for row in range(0, count, columns)]), io.BytesIO()
+    sheet, encoded = pixels.square_sheet(images), io.BytesIO()
     sheet.save(encoded, format="png")
     size, data = f'width="{sheet.width}" height="{sheet.height}"', base64.b64encode(encoded.getvalue()).decode()
     svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size}><image {size} href="data:image/png;base64,{data}"/></svg>\n'

@@ -1,7 +1,9 @@
 """A pipeline set up from a job's options, which makes any image of a seed by its index."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from ddim_ext.checkpoints import Checkpoint, fingerprint
 from ddim_ext.core.noise import draw_noise, generators_for
+from ddim_ext.jobs.processes import Processes
+from ddim_ext.jobs.storage import Stored, cached_tensors
 from ddim_ext.options import RuntimeOptions, SamplerOptions
 from ddim_ext.pipeline import GeneralizedDDIMPipeline
 from ddim_ext.runtime import default_batch_size
@@ -32,9 +36,7 @@ class Sampler:
         self.steps = step_count(scheduler, sampling.num_inference_steps)
         self.class_label = sampling.class_label
 
-        self.pipe = GeneralizedDDIMPipeline(self.checkpoint.load_unet(), scheduler).to(device)
-        self.pipe.precision = options.precision
-        self.pipe.set_progress_bar_config(disable=True)
+        self.pipe = _quiet_pipeline(self.checkpoint.load_unet(), scheduler, options.precision).to(device)
         self.pipe.checked_labels(self.labels([0]), 1)
         self.batch_size = options.batch_size or default_batch_size(device, self.pipe.image_shape)
         self.use(scheduler, self.steps)
@@ -47,6 +49,13 @@ class Sampler:
     def use(self, scheduler: Any, steps: int) -> None:
         self.pipe.scheduler, self.steps = scheduler, step_count(scheduler, steps)
         self.calls = call_count(scheduler, self.steps)
+
+    def variant(self, unet: Any, scheduler: Any, steps: int, precision: str | None = None) -> "Sampler":
+        """A sampler of the same noises and labels, with another network or scheduler."""
+        other = copy.copy(self)
+        other.pipe = _quiet_pipeline(unet, scheduler, precision or self.pipe.precision)
+        other.use(scheduler, steps)
+        return other
 
     def model_settings(self) -> dict[str, Any]:
         """What decides the images, apart from the scheduler."""
@@ -100,16 +109,35 @@ class Sampler:
 
         return self.in_batches(indices, make, self.calls)
 
-    def converged(self, indices: Sequence[int], purpose: str = "sample") -> Iterator[tuple[Sequence[int], Tensor]]:
-        """Like `images`, but with the ODE solved accurately: from the top level, in float32, with no clipping."""
-        before = self.pipe.scheduler, self.steps, self.pipe.precision
-        accurate = ProbabilityFlowScheduler.from_config(
-            self.model_config, solver="multistep", solver_order=3, timestep_spacing="auto", clip_sample=False
-        )
-        self.use(accurate, min(CONVERGED_STEPS, len(accurate)))
-        self.pipe.precision = "fp32"
-        try:
-            yield from self.images(indices, purpose)
-        finally:
-            self.pipe.precision = before[2]
-            self.use(*before[:2])
+    def accurate_solver(self, steps: int) -> tuple[BaseScheduler, int]:
+        """The default ODE solver and its step count. A student follows no ODE, so its own steps stand in."""
+        saved = saved_scheduler(self.model_config)
+        if saved.config.get("distilled_steps"):
+            return saved, saved.config.distilled_steps
+        defaults = {"solver": "multistep", "solver_order": 3, "timestep_spacing": "auto", "clip_sample": False}
+        return ProbabilityFlowScheduler.from_config(self.model_config, **defaults), min(steps, len(saved))
+
+    def gathered(self, processes: Processes, count: int, purpose: str = "sample") -> Tensor:
+        """The first `count` images, made by all the processes together."""
+        images = torch.zeros(count, *self.pipe.image_shape)
+        with processes.progress(f"{self.calls} calls", total=len(processes.share(range(count))), unit="image", leave=False) as bar:
+            for indices, batch in self.images(processes.share(range(count)), purpose):
+                images[list(indices)] = batch.cpu()
+                bar.update(len(indices))
+        return processes.total(images)
+
+    def converged_images(self, folder: Path, processes: Processes, count: int, purpose: str = "sample") -> Tensor:
+        """Those images with the ODE solved accurately, in float32 and with no clipping. They are kept in `folder`."""
+
+        def solve() -> Stored:
+            accurate = self.variant(self.pipe.unet, *self.accurate_solver(CONVERGED_STEPS), precision="fp32")
+            return {"images": accurate.gathered(processes, count, purpose)}, {}
+
+        return cached_tensors(folder / "converged.safetensors", processes, solve)[0]["images"]
+
+
+def _quiet_pipeline(unet: Any, scheduler: Any, precision: str) -> GeneralizedDDIMPipeline:
+    pipe = GeneralizedDDIMPipeline(unet, scheduler)
+    pipe.precision = precision
+    pipe.set_progress_bar_config(disable=True)
+    return pipe

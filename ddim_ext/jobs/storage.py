@@ -2,9 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -15,6 +17,8 @@ from torch import Tensor
 from ddim_ext import checks
 from ddim_ext.checkpoints import read_json
 from ddim_ext.jobs.processes import Processes
+
+Stored = tuple[dict[str, Tensor], dict[str, Any]]
 
 SETTINGS_FILE = "settings.json"
 
@@ -46,7 +50,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str,
         partial.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path) -> Stored:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -54,6 +58,26 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             return {name: file.get_tensor(name) for name in file.keys()}, json.loads(metadata["notes"])  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged ({error}); delete it and run again") from error
+
+
+def write_pipeline(folder: Path, pipeline: Any) -> None:
+    """`model_index.json` arrives last, so a folder that has it is whole."""
+    with atomic(folder / "model_index.json") as partial, TemporaryDirectory(".partial", ".", folder) as staging:
+        pipeline.save_pretrained(staging)
+        for part in ("unet", "scheduler"):
+            shutil.rmtree(folder / part, ignore_errors=True)
+            Path(staging, part).replace(folder / part)
+        Path(staging, "model_index.json").replace(partial)
+
+
+def cached_tensors(path: Path, processes: Processes, compute: Callable[[], Stored]) -> Stored:
+    """Read `path`, which all processes first compute together if it is missing."""
+    if not processes.any(path.exists()):
+        computed = compute()
+        if processes.is_main:
+            write_tensors(path, *computed)
+        processes.wait()
+    return read_tensors(path)
 
 
 @contextmanager
@@ -73,8 +97,8 @@ def run_folder(
             except OSError as error:
                 raise OSError(f"cannot write to {folder}: {error.strerror}") from error
             _check_claim(folder, settings)  # again, now that no one else can change it
-            for leftover in folder.rglob(".*.partial"):
-                leftover.unlink()
+            for leftover in list(folder.rglob(".*.partial")):
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
             content = {"format_version": checks.FORMAT_VERSION, **(notes or {}), "settings": settings}
             write_text(folder / SETTINGS_FILE, json.dumps(content, indent=2, default=str) + "\n")
         processes.wait()

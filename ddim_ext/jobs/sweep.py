@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ddim_ext.jobs import reports
 from ddim_ext.jobs.evaluation.scoring import Scorer, require_enough
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.sampler import Sampler
-from ddim_ext.jobs.storage import read_tensors, run_folder, write_image, write_tensors, write_text
+from ddim_ext.jobs.storage import Stored, cached_tensors, run_folder, write_image, write_text
 from ddim_ext.options import SweepOptions, job
 
 _PICTURES = 8
@@ -60,18 +61,14 @@ def sweep(options: SweepOptions) -> SweepResult:
     }
     with run_folder(options.output_dir, processes, settings, {"model": options.model}) as folder:
         (folder / "cells").mkdir(exist_ok=True)
-        converged = _converged_images(folder, sampler, processes, compared)
+        converged = sampler.converged_images(folder, processes, compared)
         rows, pictures = [], {"converged": pixels.quantize(converged[:_PICTURES])}
         for spec, scheduler, steps in processes.progress("sweep", cells, unit="cell"):
             sampler.use(scheduler, steps)
             key = hashlib.sha256(json.dumps(sampler.sampler_settings(), default=str).encode()).hexdigest()[:16]
             path = folder / "cells" / f"{key}.safetensors"
-            if not processes.any(path.exists()):
-                shown, figures = _measure(sampler, processes, scorer, converged, options.num_images)
-                if processes.is_main:
-                    write_tensors(path, {"images": shown}, figures)
-                processes.wait()
-            saved, figures = read_tensors(path)
+            measure = partial(_measure, sampler, processes, scorer, converged, options.num_images)
+            saved, figures = cached_tensors(path, processes, measure)
             rows.append({"scheduler": spec, "steps": steps, "calls": sampler.calls, **figures})
             pictures[f"{spec}, {sampler.calls} calls"] = saved["images"]
         if processes.is_main:
@@ -79,22 +76,9 @@ def sweep(options: SweepOptions) -> SweepResult:
     return SweepResult(folder, rows)
 
 
-def _converged_images(folder: Path, sampler: Sampler, processes: Processes, count: int) -> Tensor:
-    path = folder / "converged.safetensors"
-    if not processes.any(path.exists()):
-        images = torch.zeros(count, *sampler.pipe.image_shape)
-        for indices, batch in processes.progress("converging", sampler.converged(processes.share(range(count))), unit="batch"):
-            images[list(indices)] = batch.cpu()
-        images = processes.total(images)
-        if processes.is_main:
-            write_tensors(path, {"images": images})
-        processes.wait()
-    return read_tensors(path)[0]["images"]
-
-
 def _measure(
     sampler: Sampler, processes: Processes, scorer: Scorer | None, converged: Tensor, count: int
-) -> tuple[Tensor, dict[str, Any]]:
+) -> Stored:
     compared, seconds = torch.zeros_like(converged), torch.zeros((), dtype=torch.float64)
 
     def batches() -> Iterator[tuple[Sequence[int], Tensor]]:
@@ -120,7 +104,7 @@ def _measure(
         "error": 2 * metrics.pixel_error(images, converged),  # on [−1, 1]
         "sharpness": metrics.sharpness(images, converged),
     }
-    return pixels.quantize(images[:_PICTURES].nan_to_num()), figures | distances
+    return {"images": pixels.quantize(images[:_PICTURES].nan_to_num())}, figures | distances
 
 
 def _write_report(folder: Path, rows: list[dict[str, Any]], pictures: dict[str, Tensor]) -> None:

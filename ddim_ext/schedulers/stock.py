@@ -1,9 +1,11 @@
 """The stock pipeline and scheduler nearest to ours, so that what we save loads in plain diffusers."""
 
+import copy
 import inspect
 from typing import Any
 
 import diffusers
+from diffusers.configuration_utils import FrozenDict
 
 from ddim_ext.core.grids import STOCK_SPACINGS
 from ddim_ext.schedulers.base import BaseScheduler
@@ -15,6 +17,8 @@ _COMMON_SCHEDULES = ("linear", "scaled_linear", "squaredcos_cap_v2")
 
 def nearest_stock_pipeline(unet: Any, scheduler: Any) -> Any:
     """A stock pipeline whose scheduler config also records ours, for `GeneralizedDDIMPipeline` to restore."""
+    unet = copy.copy(unet)
+    unet._internal_dict = FrozenDict({key: value for key, value in unet.config.items() if key != "_name_or_path"})  # a local path
     stock = _nearest_stock_scheduler(scheduler) if isinstance(scheduler, BaseScheduler) else scheduler
     if isinstance(stock, diffusers.ScoreSdeVeScheduler):
         return diffusers.ScoreSdeVePipeline(unet, stock)

@@ -72,7 +72,7 @@ class Scorer:
         else:
             images = open_images(reference, options.image_column, options.split)
             require_enough(reference, len(images))
-            content = images.digest()
+            content = images.survey().digest
         self._extractor = load_extractor(options, processes.device)
         self.protocol = {**self._extractor.protocol, "subset_size": options.subset_size, "reference": content}
         if not is_saved:

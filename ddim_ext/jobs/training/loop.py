@@ -1,0 +1,230 @@
+"""The one training loop. An objective gives it batches and a loss."""
+
+import copy
+import math
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from accelerate.tracking import get_available_trackers
+from diffusers.optimization import get_linear_schedule_with_warmup
+from diffusers.training_utils import EMAModel
+from torch import Tensor
+
+from ddim_ext import checks
+from ddim_ext.core.noise import generators_for
+from ddim_ext.jobs.processes import Processes
+from ddim_ext.jobs.push import PushResult, open_repo, push
+from ddim_ext.jobs.storage import atomic, run_folder
+from ddim_ext.jobs.training.data import Batch, Draw, Updates
+from ddim_ext.options import LoopOptions
+from ddim_ext.runtime import default_batch_size, native_half
+from ddim_ext.sampling import NetworkCall
+
+_UPDATES_BETWEEN_READS = 10  # reading a loss makes the host wait for the device
+_LARGE_NETWORK = 1_000_000  # parameters from which half precision pays on a CPU
+
+
+class Objective(Protocol):
+    def __len__(self) -> int:
+        """Examples in an epoch."""
+
+    def make_batch(self, draw: Draw) -> Batch: ...
+
+    def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
+        """The mean over the batch."""
+
+
+class Trainer:
+    """Trains `unet` in place, a stage at a time. `rate` is the default learning rate for a CIFAR-sized network."""
+
+    def __init__(self, unet: Any, options: LoopOptions, processes: Processes, rate: float, passes: int = 1) -> None:
+        self.unet, self.options, self.processes = unet, options, processes
+        size, sample_size = unet.num_parameters(), unet.config.sample_size
+        shape = (sample_size, sample_size) if isinstance(sample_size, int) else sample_size
+        is_large = size >= _LARGE_NETWORK
+        # Training holds every layer's activations, and a loss that passes through the network N times holds N sets.
+        fitting = default_batch_size(processes.device, shape) * (1 if is_large else 2) // passes
+        self.batch_size = options.train_batch_size or max(1, min(128, fitting // (4 if processes.device.type == "cuda" else 1)))
+        self.global_batch = self.batch_size * options.gradient_accumulation_steps * processes.count
+        default_rate = min(2e-3, rate * (35e6 / size) ** 0.6 * min(1, self.global_batch / 64) ** 0.5)
+        self.learning_rate = default_rate if options.learning_rate is None else options.learning_rate
+        self.mixed_precision = _mixed_precision(options.mixed_precision, processes.device, is_large)
+        if options.report_to is not None:
+            checks.one_of("report_to, among the trackers installed,", options.report_to, map(str, get_available_trackers()))
+        self.pushed: PushResult | None = None
+        self._logged = 0
+
+    @property
+    def precision(self) -> str:
+        """For networks that run beside the one in training."""
+        return "fp32" if self.mixed_precision == "no" else self.mixed_precision
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What decides the weights."""
+        kept = ("max_grad_norm", "ema_max_decay", "random_flip", "seed")
+        chosen = {"global_batch_size": self.global_batch, "learning_rate": self.learning_rate}
+        return chosen | {"mixed_precision": self.mixed_precision} | {key: getattr(self.options, key) for key in kept}
+
+    @contextmanager
+    def run(self, settings: Mapping[str, Any]) -> Iterator[Path]:
+        """Hold the output folder and the accelerator, and push the result if asked."""
+        options, processes = self.options, self.processes
+        pushes = options.push_to_hub and processes.is_main
+        if pushes:
+            repo = open_repo(options.hub_model_id or Path(options.output_dir).resolve().name, options.hub_private_repo)
+        with run_folder(options.output_dir, processes, {**settings, **self.recipe}, {"num_processes": processes.count}) as self._folder:
+            self._accelerator = Accelerator(
+                mixed_precision=self.mixed_precision,
+                cpu=processes.device.type == "cpu",
+                device_placement=False,
+                log_with=options.report_to,
+                project_dir=self._folder / "logs" if options.report_to else None,
+            )
+            try:
+                self._accelerator.init_trackers("ddim-ext", self.recipe)
+                # A shallow copy shares the weights, and keeps accelerate's wrappers off the model that is saved.
+                model = copy.copy(self.unet.to(processes.device, memory_format=torch.channels_last))
+                self._model = self._accelerator.prepare(model)
+                yield self._folder
+            finally:
+                for tracker in self._accelerator.trackers:
+                    tracker.finish()
+                AcceleratorState._reset_state()  # or the next run in this process could not choose its precision
+            if pushes:
+                self.pushed = push(self._folder, repo.repo_id)
+
+    def fit(self, stage: str, objective: Objective, updates: int, preview: Callable[[int], None]) -> list[float]:
+        """Run or resume a stage, leave its averaged weights in `unet`, and return each update's loss.
+
+        `preview` is called at each checkpoint, on the main process, with the averaged weights in place.
+        """
+        options, processes, parameters = self.options, self.processes, list(self.unet.parameters())
+        # A smaller eps would blow the rounding error of a near-zero gradient up into a full step.
+        adam = torch.optim.Adam(parameters, self.learning_rate, betas=(0.9, 0.99), eps=1e-7, fused=True)
+        schedule = get_linear_schedule_with_warmup(adam, min(500, updates // 20), updates)
+        ema = EMAModel(parameters, options.ema_max_decay, foreach=True)
+        optimizer = self._accelerator.prepare(adam)
+        parts = {"unet": self.unet, "optimizer": optimizer, "schedule": schedule, "ema": ema}
+        if self._accelerator.scaler is not None:
+            parts["scaler"] = self._accelerator.scaler
+        losses, unread = self._resume(stage, parts), []
+
+        self.unet.train()
+        with processes.progress(stage, total=updates, initial=len(losses), unit="update") as bar:
+            for done, batch in enumerate(self._batches(stage, objective, range(len(losses), updates)), len(losses) + 1):
+                unread.append(self._update(objective, batch, optimizer, generators_for(options.seed, [done], f"dropout {stage} {processes.index}")[0]))
+                schedule.step()
+                ema.step(parameters)
+                saves = done % options.checkpointing_steps == 0 or done == updates
+                if saves or len(unread) == _UPDATES_BETWEEN_READS:
+                    losses += self._read_losses(unread, done)
+                    self._accelerator.log({f"loss/{stage}": losses[-1], "learning_rate": schedule.get_last_lr()[0]}, self._logged + done)
+                    bar.set_postfix(loss=f"{sum(losses[-100:]) / len(losses[-100:]):.4g}", refresh=False)
+                if saves:
+                    self._save(stage, parts, losses)
+                if saves and processes.is_main:
+                    ema.store(parameters)
+                    ema.copy_to(parameters)
+                    preview(done)
+                    ema.restore(parameters)
+                bar.update()
+        ema.copy_to(parameters)
+        self._logged += updates
+        self._accelerator._optimizers.clear()
+        return losses
+
+    def _batches(self, stage: str, objective: Objective, updates: range) -> Iterator[Batch]:
+        device, workers = self.processes.device, self.options.dataloader_num_workers
+        share = self.global_batch // self.processes.count
+        part = slice(self.processes.index * share, (self.processes.index + 1) * share)
+        dataset = Updates(objective.make_batch, len(objective), self.global_batch, part, self.options.seed, stage)
+        on_cuda = device.type == "cuda"
+        workers = 4 * on_cuda if workers is None else workers
+        for batch in torch.utils.data.DataLoader(dataset, None, sampler=updates, num_workers=workers, pin_memory=on_cuda):
+            if isinstance(batch, Exception):
+                raise batch
+            # The numbers that pick timesteps stay on the host, where coefficients are looked up.
+            yield {name: each if name == "uniform" else each.to(device, non_blocking=True) for name, each in batch.items()}
+
+    def _update(self, objective: Objective, batch: Batch, optimizer: Any, dropout: torch.Generator) -> Tensor:
+        accelerator, pieces = self._accelerator, self.options.gradient_accumulation_steps
+        torch.manual_seed(dropout.initial_seed())
+        losses = []
+        for piece in range(pieces):
+            with nullcontext() if piece == pieces - 1 else accelerator.no_sync(self._model):
+                loss = objective.loss(self._network, {name: each.chunk(pieces)[piece] for name, each in batch.items()})
+                accelerator.backward(loss / pieces * accelerator.gradient_accumulation_steps)
+            losses.append(loss.detach())
+        accelerator.clip_grad_norm_(self.unet.parameters(), self.options.max_grad_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        return torch.stack(losses).mean()
+
+    def _network(self, sample: Tensor, timesteps: Tensor, labels: Tensor | None) -> Tensor:
+        inputs = sample.contiguous(memory_format=torch.channels_last)
+        return self._model(inputs, timesteps.to(sample.device), labels, return_dict=False)[0]
+
+    def _read_losses(self, unread: list[Tensor], done: int) -> list[float]:
+        losses = (self.processes.total(torch.stack(unread)) / self.processes.count).tolist()
+        unread.clear()
+        if not all(map(math.isfinite, losses)):
+            raise self._diverged("loss is", done)
+        return losses
+
+    def _diverged(self, what: str, done: int) -> ValueError:
+        return ValueError(
+            f"the {what} not finite by update {done}; the last good checkpoint is kept in {self._folder}. "
+            "Try a lower learning_rate, or mixed_precision no"
+        )
+
+    @property
+    def checkpoint_file(self) -> Path:
+        return self._folder / "checkpoint.pt"
+
+    def _save(self, stage: str, parts: Mapping[str, Any], losses: list[float]) -> None:
+        if not all(weight.isfinite().all() for weight in self.unet.parameters()):
+            raise self._diverged("weights are", len(losses))
+        if self.processes.is_main:
+            state = {"format_version": checks.FORMAT_VERSION, "stage": stage, "losses": losses}
+            with atomic(self.checkpoint_file) as partial, partial.open("wb") as file:
+                try:
+                    torch.save(state | {name: part.state_dict() for name, part in parts.items()}, file)
+                except RuntimeError as error:  # how torch reports a full disk
+                    raise OSError(f"cannot write {self.checkpoint_file}: {error.__context__ or error}") from error
+                file.flush()
+                os.fsync(file.fileno())
+
+    def _resume(self, stage: str, parts: Mapping[str, Any]) -> list[float]:
+        self.processes.wait()
+        if not self.checkpoint_file.exists():
+            return []
+        try:
+            state = torch.load(self.checkpoint_file, "cpu", weights_only=True)
+        except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+            raise ValueError(f"{self.checkpoint_file} is damaged; delete it to start this stage again") from error
+        checks.readable_format(self.checkpoint_file, state.get("format_version"))
+        if state["stage"] != stage:
+            return []
+        for name, part in parts.items():
+            part.load_state_dict(state[name])
+        parts["ema"].to(self.processes.device)
+        return state["losses"]
+
+
+def _mixed_precision(asked: str, device: torch.device, is_large: bool) -> str:
+    if asked == "fp16" and device.type == "cpu":
+        raise ValueError("mixed_precision fp16 needs a GPU; use bf16 on a CPU")
+    if asked != "auto":
+        return asked
+    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("bf16", "fp16"):
+        return launched
+    pays = device.type == "cuda" or (device.type == "cpu" and is_large)
+    return {torch.bfloat16: "bf16", torch.float16: "fp16", None: "no"}[native_half(device)] if pays else "no"

@@ -1,0 +1,124 @@
+"""What the loop can minimise: DDPM's loss, progressive halving, and the fit to a teacher's paths."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ddim_ext.core import process
+from ddim_ext.jobs.training.data import Batch, Draw, TrainingImages
+from ddim_ext.jobs.training.paths import TeacherPaths
+from ddim_ext.sampling import NetworkCall, run_scheduler
+from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
+from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
+
+_LEAD_IN_CALLS = 4
+
+
+@dataclass
+class _OnImages:
+    images: TrainingImages
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def make_batch(self, draw: Draw) -> Batch:
+        return self.images(draw)
+
+
+@dataclass
+class Denoising(_OnImages):
+    """The squared error of the network's own prediction type."""
+
+    scheduler: GeneralizedDDIMScheduler
+
+    def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
+        clean, noise = batch["clean"], batch["noise"]
+        timesteps = (batch["uniform"] * len(self.scheduler)).long()
+        output = network(self.scheduler.add_noise(clean, noise, timesteps), timesteps, batch.get("labels"))
+        kind = self.scheduler.config.prediction_type
+        if kind == "v_prediction":
+            return F.mse_loss(output, self.scheduler.get_velocity(clean, noise, timesteps))
+        return F.mse_loss(output, noise if kind == "epsilon" else clean)
+
+
+class Halving(_OnImages):
+    """One student step for two of the teacher's (Salimans and Ho, arXiv 2202.00512).
+
+    `student` holds the student's grid. If the teacher's schedule reaches higher, give it as `whole`:
+    the student's first step then stands for the teacher's path from its own top level.
+    """
+
+    def __init__(
+        self,
+        images: TrainingImages,
+        teacher: NetworkCall,
+        student: GeneralizedDDIMScheduler,
+        whole: GeneralizedDDIMScheduler | None = None,
+    ) -> None:
+        super().__init__(images)
+        self._teacher, self._student = teacher, student
+        self._steps = student.config.distilled_steps
+        self._stride = len(student) // self._steps
+        student.set_timesteps(self._steps)
+        self._fine = GeneralizedDDIMScheduler.from_config(student.config)
+        self._fine.set_timesteps(2 * self._steps)
+        self._lead_in = None
+        if whole is not None and len(whole) > len(student):
+            self._lead_in = ProbabilityFlowScheduler.from_config(whole.config, thresholding=False)
+            grid = torch.linspace(len(whole) - 1, len(student) - 1, _LEAD_IN_CALLS + 1)
+            self._lead_in.set_timesteps(timesteps=grid.round().unique_consecutive())
+
+    def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
+        noise, labels = batch["noise"], batch.get("labels")
+        timesteps = self._student.timesteps[(batch["uniform"] * self._steps).long()]
+        noisy = self._student.add_noise(batch["clean"], noise, timesteps)
+        top = (timesteps == len(self._student) - 1).nonzero().flatten()
+        noisy[top] = noise[top]  # sampling starts from plain noise
+        target = self.target(noisy, timesteps, labels)
+        estimate = self._student.step(network(noisy, timesteps, labels), timesteps, noisy).pred_original_sample
+        weight = self._student.level_at(timesteps).sigma_bar.pow(-2).clamp(min=1)
+        return (process.per_sample(weight, noisy) * (estimate - target).square()).mean()
+
+    @torch.no_grad()
+    def target(self, noisy: Tensor, timesteps: Tensor, labels: Tensor | None = None) -> Tensor:
+        """The x̂₀ with which one student step lands where the teacher's two do."""
+        state = noisy.clone()
+        top = (timesteps == len(self._student) - 1).nonzero().flatten()
+        if self._lead_in is not None and len(top):
+            calls, chosen = len(self._lead_in.timesteps) - 1, None if labels is None else labels[top]
+            state[top] = run_scheduler(self._teacher, self._lead_in, noisy[top], chosen, progress=lambda grid: grid[:calls])
+        for level in (timesteps, timesteps - self._stride // 2):
+            state = self._fine.step(self._teacher(state, level, labels), level, state).prev_sample
+        step = process.posterior(self._student.level_at(timesteps), self._student.level_at(timesteps - self._stride), 0)
+        return (state - process.per_sample(step.noisy_weight, noisy) * noisy) / process.per_sample(step.clean_weight, noisy)
+
+
+@dataclass
+class Trajectory:
+    """The student samples from a path's noise, and is pulled to the teacher's state after each step."""
+
+    paths: TeacherPaths
+    student: GeneralizedDDIMScheduler
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def make_batch(self, draw: Draw) -> Batch:
+        return self.paths.batch(draw.indices)
+
+    def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
+        import os
+        mode = os.environ.get("TRAJ", "bptt")
+        errors = []
+
+        def compare(index: int, _: Tensor, state: Tensor) -> Tensor:
+            errors.append(F.l1_loss(state, batch["states"][:, index]))
+            return state.detach() if mode == "detach" else state
+
+        self.student.set_timesteps(self.student.config.distilled_steps)
+        run_scheduler(network, self.student, batch["noise"], batch.get("labels"), after_step=compare)
+        if mode == "final":
+            return errors[-1] + 0.1 * sum(errors[:-1])
+        return torch.stack(errors).mean()

@@ -1,0 +1,69 @@
+"""What a training run leaves beside its weights."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ddim_ext import checks, pixels
+from ddim_ext.checkpoints import read_json
+from ddim_ext.core.noise import draw_noise, generators_for
+from ddim_ext.jobs import reports
+from ddim_ext.jobs.storage import write_image, write_text
+from ddim_ext.pipeline import GeneralizedDDIMPipeline
+
+REPORT_FILE = "report.json"
+
+
+@dataclass
+class TrainingResult:
+    output_dir: Path
+    figures: list[dict[str, Any]]
+    url: str | None = None
+
+    def __str__(self) -> str:
+        pushed = f", and at {self.url}" if self.url else ""
+        return f"{reports.markdown_table(self.figures)}\nThe pipeline and its card are in {self.output_dir}{pushed}"
+
+
+def write_report(folder: Path, **content: Any) -> None:
+    """Written last, so it marks the folder's work as finished."""
+    write_text(folder / REPORT_FILE, json.dumps({"format_version": checks.FORMAT_VERSION, **content}) + "\n")
+
+
+def read_report(folder: Path) -> dict[str, Any]:
+    report = read_json(folder / REPORT_FILE)
+    checks.readable_format(folder / REPORT_FILE, report.get("format_version"))
+    return report
+
+
+def sample_sheet(unet: Any, scheduler: Any, precision: str) -> Image.Image:
+    """The same sixteen noises each time, or four if the images are large."""
+    pipe = GeneralizedDDIMPipeline(unet, scheduler)
+    pipe.precision = precision
+    pipe.set_progress_bar_config(disable=True)
+    count = 16 if pipe.image_shape[1] <= 64 else 4
+    noise = draw_noise(generators_for(0, range(count), "preview"), pipe.image_shape)
+    labels = torch.arange(count) % pipe.num_classes if pipe.num_classes else None
+    images = pipe(latents=noise, class_labels=labels, output_type="pt").images
+    return pixels.square_sheet(pixels.quantize(images.nan_to_num()))
+
+
+def write_preview(folder: Path, name: str, unet: Any, scheduler: Any, precision: str, update: int) -> None:
+    (folder / "previews").mkdir(exist_ok=True)
+    write_image(folder / "previews" / f"{name}-{update:07d}.png", sample_sheet(unet, scheduler, precision))
+
+
+def loss_curve(losses: Sequence[float]) -> list[tuple[float, float]]:
+    """At most a hundred points, each the mean of a run of updates."""
+    runs = np.array_split(np.arange(len(losses)), min(100, len(losses)))
+    return [(int(run[-1]) + 1, float(np.mean(losses[run[0] : run[-1] + 1]))) for run in runs]
+
+
+def write_loss_plot(folder: Path, curves: Mapping[str, Sequence[tuple[float, float]]]) -> None:
+    reports.write_plot(folder / "loss.png", "update", {"loss": curves}, log_x=False)

@@ -1,0 +1,242 @@
+import copy
+import json
+import shutil
+
+import diffusers
+import pytest
+import torch
+from helpers import COSINE, Mixture, generator, random_images, rmse, solve, tiny_unet
+
+from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
+from ddim_ext.core.noise import slerp
+from ddim_ext.runtime import Network
+
+
+@pytest.fixture
+def pipe(checkpoint):
+    return GeneralizedDDIMPipeline.from_pretrained(checkpoint, precision="fp32")
+
+
+def run(pipe, **options):
+    return pipe(**{"num_inference_steps": 4, "generator": generator(), "output_type": "pt"} | options).images
+
+
+def test_flat_and_nested_checkpoints_load_alike(checkpoint, pipe, tmp_path):
+    for part in ("unet", "scheduler"):
+        shutil.copytree(f"{checkpoint}/{part}", tmp_path, dirs_exist_ok=True)
+    flat = GeneralizedDDIMPipeline.from_pretrained(tmp_path, precision="fp32")
+    assert type(flat.scheduler) is ProbabilityFlowScheduler and flat.scheduler.config.beta_end == 0.005
+    assert torch.equal(run(flat), run(pipe))
+
+
+@pytest.mark.parametrize("name", ["DDIM", "DDPM", "UniPCMultistep", "EulerDiscrete", "HeunDiscrete", "PNDM"])
+def test_any_stock_scheduler_runs_as_in_a_plain_loop(pipe, name):
+    pipe.scheduler = getattr(diffusers, f"{name}Scheduler").from_config(pipe.scheduler.config)
+    noise = torch.randn(2, 3, 8, 8)
+    found = run(pipe, latents=noise, output_type="latent")
+    pipe.scheduler.set_timesteps(4)
+    options = {"generator": generator()} if name == "DDPM" else {}
+    with torch.no_grad():
+        expected = solve(pipe.unet, pipe.scheduler, noise * pipe.scheduler.init_noise_sigma, **options)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
+
+
+def test_output_types_agree(pipe):
+    tensor, array, images = (run(pipe, batch_size=2, output_type=kind) for kind in ("pt", "np", "pil"))
+    assert tensor.shape == (2, 3, 8, 8) and tensor.min() >= 0 and tensor.max() <= 1
+    assert torch.equal(tensor, torch.from_numpy(array).permute(0, 3, 1, 2))
+    assert images == pipe.numpy_to_pil(array)
+
+
+def test_a_list_of_generators_makes_each_image_independent(pipe):
+    pipe.scheduler = GeneralizedDDIMScheduler.from_config(pipe.scheduler.config, eta=1)
+    together = run(pipe, generator=[generator(1), generator(2)])
+    torch.testing.assert_close(together[1:], run(pipe, generator=[generator(2)]), atol=1e-4, rtol=0)
+
+
+def test_the_callback_sees_each_step_and_may_replace_the_state(pipe):
+    seen = []
+
+    def blank(_, index, timestep, tensors):
+        seen.append((index, int(timestep)))
+        return {"latents": torch.zeros_like(tensors["latents"])}
+
+    assert (run(pipe, callback_on_step_end=blank) == 0.5).all()
+    assert seen == list(enumerate(pipe.scheduler.timesteps.tolist()))
+
+
+def test_class_labels(conditional_checkpoint, pipe):
+    conditional = GeneralizedDDIMPipeline.from_pretrained(conditional_checkpoint, precision="fp32")
+    noise = torch.randn(1, 3, 8, 8)
+    both = run(conditional, latents=noise.repeat(2, 1, 1, 1), class_labels=[0, 2])
+    assert rmse(both[:1], both[1:]) > 1e-3
+    torch.testing.assert_close(both[1:], run(conditional, latents=noise, class_labels=2), atol=1e-4, rtol=0)
+    for model, labels in [(conditional, None), (conditional, 3), (conditional, -1), (pipe, 0)]:
+        with pytest.raises(ValueError, match="label"):
+            run(model, class_labels=labels)
+
+
+@pytest.mark.parametrize("scheduler", [ProbabilityFlowScheduler, GeneralizedDDIMScheduler, diffusers.DDIMScheduler])
+def test_a_learned_variance_output_is_split(scheduler):
+    config = diffusers.DDPMScheduler(variance_type="learned_range").config
+    assert run(GeneralizedDDIMPipeline(tiny_unet(out_channels=6), scheduler.from_config(config))).shape == (1, 3, 8, 8)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_inference_steps": 0}, {"batch_size": 0}, {"output_type": "jpeg"}, {"latents": torch.zeros(1, 2, 8, 8)}],
+)
+def test_bad_arguments_are_named(pipe, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        run(pipe, **options)
+
+
+ARCHITECTURES = [
+    {},
+    {"sample_size": (8, 12), "in_channels": 1, "out_channels": 1, "resnet_time_scale_shift": "scale_shift"},
+    {"down_block_types": ("AttnDownBlock2D",) * 2, "up_block_types": ("AttnUpBlock2D",) * 2, "attention_head_dim": 4},
+    {"down_block_types": ("ResnetDownsampleBlock2D",) * 2, "up_block_types": ("ResnetUpsampleBlock2D",) * 2},
+    {"time_embedding_type": "learned", "num_train_timesteps": 1000, "downsample_padding": 0, "dropout": 0.5},
+]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.02), ("fp16", 0.003)])
+def test_the_tuned_network_computes_the_same_function(architecture, precision, tolerance):
+    unet = tiny_unet(**architecture)
+    sample, t = torch.randn(2, unet.config.in_channels, 8, 12), torch.tensor([999, 3])
+    expected = unet(sample, t).sample
+    assert rmse(Network(unet.train(), precision)(sample, t), expected) < tolerance
+
+
+def test_a_native_ve_network_runs_in_float32():
+    blocks = {"down_block_types": ("SkipDownBlock2D",) * 2, "up_block_types": ("SkipUpBlock2D",) * 2}
+    unet = tiny_unet(time_embedding_type="fourier", norm_num_groups=None, **blocks)
+    sample, sigma = 50 * torch.randn(1, 3, 8, 8), torch.tensor(50.0)
+    torch.testing.assert_close(Network(unet)(sample, sigma), unet(sample, sigma).sample)
+
+
+def test_the_users_model_is_left_as_it_was(pipe):
+    pipe.precision = "bf16"
+    pipe.unet.train()
+    before = {name: (value.clone(), value.stride()) for name, value in pipe.unet.state_dict().items()}
+    layout = repr(pipe.unet)
+    run(pipe)
+    assert repr(pipe.unet) == layout and all(module.training for module in pipe.unet.modules())
+    for name, value in pipe.unet.state_dict().items():
+        assert torch.equal(value, before[name][0]) and value.stride() == before[name][1]
+    assert torch.equal(run(copy.deepcopy(pipe)), run(pipe))
+
+
+def test_changed_weights_are_noticed(pipe):
+    run(pipe)
+    other = tiny_unet(seed=1)
+    for ours, theirs in zip(pipe.unet.parameters(), other.parameters(), strict=True):
+        ours.data.copy_(theirs)  # as EMA does
+    found = run(pipe)
+    pipe.unet = other
+    torch.testing.assert_close(found, run(pipe), atol=1e-4, rtol=0)
+
+
+def test_only_a_long_job_is_compiled(monkeypatch):
+    shapes, compile_model = [], torch.compile
+
+    def compile_whole(model, **_):
+        model.register_forward_pre_hook(lambda _, inputs: shapes.append(len(inputs[0])))
+        return compile_model(model, fullgraph=True, backend="eager")
+
+    monkeypatch.setattr(torch, "compile", compile_whole)
+    network, sample, t = Network(tiny_unet(), "fp32"), torch.randn(2, 3, 8, 8), torch.tensor(5)
+    network.expect(20)
+    eager = [network(sample, t) for _ in range(10)][-1]
+    assert not shapes
+    network.expect(10**12)
+    torch.testing.assert_close([network(sample, t) for _ in range(10)][-1], eager, atol=1e-5, rtol=0)
+    assert shapes
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "stock_name"),
+    [
+        (ProbabilityFlowScheduler(solver_order=2, beta_schedule="sigmoid"), "DPMSolverMultistepScheduler"),
+        (GeneralizedDDIMScheduler(timestep_spacing="quadratic", **COSINE), "DDIMScheduler"),
+        (GeneralizedDDIMScheduler(sigma_hat=True, trained_betas=[0.01] * 50), "DDPMScheduler"),
+    ],
+)
+def test_what_we_save_loads_as_ours_and_in_plain_diffusers(scheduler, stock_name, tmp_path):
+    pipe = GeneralizedDDIMPipeline(tiny_unet(), scheduler)
+    pipe.save_pretrained(tmp_path)
+    assert "ddim_ext" not in (tmp_path / "model_index.json").read_text()
+    plain = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
+    assert type(plain.scheduler).__name__ == stock_name and torch.equal(plain.scheduler.betas, scheduler.betas)
+    assert len(plain(num_inference_steps=2).images) == 1
+    assert torch.equal(run(GeneralizedDDIMPipeline.from_pretrained(tmp_path)), run(pipe))
+
+
+def test_a_scheduler_swapped_out_before_saving_stays_out(tmp_path):
+    stock = diffusers.DDPMScheduler.from_config(GeneralizedDDIMScheduler(eta=1).config)
+    diffusers.DDPMPipeline(tiny_unet(), stock).save_pretrained(tmp_path)
+    assert type(GeneralizedDDIMPipeline.from_pretrained(tmp_path).scheduler) is ProbabilityFlowScheduler
+
+
+@pytest.mark.parametrize("change", [{"layers_per_block": 2}, {"block_out_channels": [8, 32]}, {"add_attention": False}])
+def test_weights_that_do_not_fit_the_config_are_refused(checkpoint, tmp_path, change):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "unet" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match="do not fit"):
+        GeneralizedDDIMPipeline.from_pretrained(tmp_path)
+
+
+INVERTIBLE = [
+    (ProbabilityFlowScheduler, {}),
+    (ProbabilityFlowScheduler, {"solver": "heun", "timestep_spacing": "karras"}),
+    (GeneralizedDDIMScheduler, {"timestep_spacing": "linspace"}),
+    (GeneralizedDDIMScheduler, {"timestep_spacing": "quadratic", "clip_sample": True, "set_alpha_to_one": False}),
+]
+
+
+@pytest.mark.parametrize(("scheduler_class", "options"), INVERTIBLE)
+@pytest.mark.parametrize(
+    "schedule",
+    [{}, {"prediction_type": "sample"}, {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True}],
+)
+def test_inversion_undoes_sampling(scheduler_class, options, schedule):
+    pipe = GeneralizedDDIMPipeline(Mixture(variance=0.03, **schedule), scheduler_class(**options, **schedule))
+    images = run(pipe, batch_size=2, num_inference_steps=50)
+    coarse, fine = (rmse(run(pipe, latents=pipe.invert(images, n), num_inference_steps=n), images) for n in (20, 200))
+    assert fine < min(coarse / 3, 0.5 / 255)
+
+
+def test_inversion_finds_the_noise():
+    pipe, noise = GeneralizedDDIMPipeline(Mixture(variance=0.03), ProbabilityFlowScheduler()), torch.randn(2, 3, 8, 8)
+    assert rmse(pipe.invert(run(pipe, latents=noise, num_inference_steps=50), 50), noise) < 0.02
+
+
+def test_a_stochastic_sampler_cannot_be_inverted(pipe):
+    pipe.scheduler = GeneralizedDDIMScheduler(eta=0.5)
+    with pytest.raises(ValueError, match="eta=0"):
+        pipe.invert(random_images(1))
+
+
+def test_interpolation_ends_on_the_reconstructions(pipe):
+    images = random_images(2, size=20)
+    frames = pipe.interpolate(*images, num_frames=5, num_inference_steps=4, output_type="pt")
+    assert len(frames) == 5
+    torch.testing.assert_close(frames[[0, -1]], run(pipe, latents=pipe.invert(images, 4)), atol=1e-3, rtol=0)
+
+
+def test_slerp_moves_evenly_on_the_sphere():
+    x, y, angles = torch.tensor([2.0, 0]), torch.tensor([0, 2.0]), torch.linspace(0, torch.pi / 2, 7)
+    torch.testing.assert_close(slerp(x, y, torch.linspace(0, 1, 7)), 2 * torch.stack([angles.cos(), angles.sin()], 1))
+    torch.testing.assert_close(slerp(x, x, torch.tensor([0.3]))[0], x)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("auto", 0.03)])
+def test_cuda_matches_the_cpu(pipe, precision, tolerance):
+    expected = run(pipe, batch_size=2)
+    pipe.precision = precision
+    pipe.to("cuda").network.expect(10**12)
+    for _ in range(4):  # eager at first, then compiled
+        assert rmse(run(pipe, batch_size=2).cpu(), expected) < tolerance

@@ -6,7 +6,6 @@ from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
-from huggingface_hub.repocard import metadata_load
 
 from ddim_ext.checkpoints import Checkpoint
 from ddim_ext.jobs.reports import markdown_table, markdown_text
@@ -73,7 +72,7 @@ def write_card(
 
 def _licence_of(base: Checkpoint | None) -> str | None:
     try:
-        licence = base and (metadata_load(base.folder / "README.md") or {}).get("license")
+        licence = base and ModelCard((base.folder / "README.md").read_text("utf-8-sig"), ignore_metadata_errors=True).data.get("license")
     except (OSError, ValueError, yaml.YAMLError):
         return None
     return licence if isinstance(licence, str) else None

@@ -1,0 +1,150 @@
+"""Pushes and pulls with the real client. Each `machine` is a process with a cache of its own."""
+
+import json
+import shutil
+import socket
+
+import pytest
+import torch
+from helpers import generator, python
+from huggingface_hub import ModelCard
+from loopback_hub import LoopbackHub
+
+import ddim_ext
+from ddim_ext import GeneralizedDDIMPipeline
+from ddim_ext.checkpoints import Checkpoint
+from ddim_ext.jobs import cards
+
+SCHEDULERS = """
+import diffusers, torch, ddim_ext
+from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
+
+def images(pipe):
+    pipe.precision = "fp32"
+    return pipe(num_inference_steps=3, generator=torch.Generator().manual_seed(0), output_type="pt").images
+
+def described(pipe):
+    return {k: v for k, v in pipe.scheduler.config.items() if k == "_class_name" or k[0] != "_"}, images(pipe).tolist()
+"""
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with LoopbackHub() as server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def machine(hub, tmp_path_factory):
+    def run(script, *arguments, **environment):
+        home = tmp_path_factory.mktemp("machine")
+        settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(home), "HF_HUB_OFFLINE": "0", "HF_TOKEN": "hf_secret"}
+        settings |= {"HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
+        result = python("-c", script, *arguments, cwd=home, **settings | environment)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout.splitlines()[-1])
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def pushed(machine, checkpoint, image_folder, tmp_path_factory):
+    """Pushes a student, and each scheduler from our pipeline and from a stock one."""
+    student = tmp_path_factory.mktemp("student")
+    script = """
+import json, sys
+checkpoint, data, student = sys.argv[1:]
+short = {"steps_per_stage": 2, "train_batch_size": 2, "num_eval_images": 1}
+ddim_ext.distill(checkpoint, data, start_steps=8, **short, output_dir=student, push_to_hub=True, hub_model_id="student")
+ours, stock = GeneralizedDDIMPipeline.from_pretrained(checkpoint), diffusers.DDPMPipeline.from_pretrained(checkpoint)
+config, expected = stock.scheduler.config, {}
+for name, scheduler in {
+    "ddim": GeneralizedDDIMScheduler.from_config(config, eta=0.3, timestep_spacing="quadratic"),
+    "ode": ProbabilityFlowScheduler.from_config(config, solver="heun"),
+}.items():
+    ours.scheduler = stock.scheduler = scheduler
+    ours.push_to_hub(f"ours/{name}")
+    stock.push_to_hub(f"stock/{name}")
+    expected[f"ours/{name}"] = expected[f"stock/{name}"] = described(ours)
+stock.save_pretrained("folder")
+ddim_ext.push("folder", "ours/folder")
+print(json.dumps(expected | {"ours/folder": described(ours)}))
+"""
+    return student, machine(SCHEDULERS + script, checkpoint, image_folder, student)
+
+
+def test_each_scheduler_comes_back_by_id(machine, pushed):
+    script = "import json, sys; print(json.dumps({n: described(GeneralizedDDIMPipeline.from_pretrained(n)) for n in sys.argv[1:]}))"
+    for name, (config, images) in machine(SCHEDULERS + script, *pushed[1]).items():
+        assert config == pushed[1][name][0]
+        torch.testing.assert_close(images, pushed[1][name][1], atol=1e-5, rtol=0)
+
+
+def test_plain_diffusers_pulls_what_we_push(machine, pushed):
+    script = """
+import json, sys, torch
+sys.modules["ddim_ext"] = None
+from diffusers import DiffusionPipeline
+options = {"num_inference_steps": 4, "output_type": "np"}
+runs = {n: DiffusionPipeline.from_pretrained(n)(**options, generator=torch.Generator().manual_seed(0)) for n in sys.argv[1:]}
+print(json.dumps({name: run.images.transpose(0, 3, 1, 2).tolist() for name, run in runs.items()}))
+"""
+    found = machine(script, "me/student", *(name for name in pushed[1] if name.startswith("ours/")))
+    assert all(torch.tensor(images).isfinite().all() for images in found.values())
+    ours = GeneralizedDDIMPipeline.from_pretrained(pushed[0], precision="fp32")(generator=generator(), output_type="pt")
+    torch.testing.assert_close(torch.tensor(found["me/student"]), ours.images, atol=1e-3, rtol=0)
+
+
+def test_a_push_holds_no_optimiser_state_path_or_token(hub, pushed, tmp_path_factory):
+    assert sorted(hub.repos["me/student"]) == [
+        *("README.md", "model_index.json", "samples.png", "scheduler/scheduler_config.json"),
+        *("unet/config.json", "unet/diffusion_pytorch_model.safetensors"),
+    ]
+    assert b'from_pretrained("me/student")' in hub.repos["me/student"]["README.md"]
+    for name, files in hub.repos.items():
+        for content in () if name.startswith("stock/") else files.values():
+            assert b"hf_secret" not in content and str(tmp_path_factory.getbasetemp()).encode() not in content
+
+
+ERRORS = """
+import json, sys
+from ddim_ext.cli import main
+def error(command):
+    try:
+        main(command.split("|"))
+    except SystemExit as stop:
+        return stop.code
+print(json.dumps([error(command) for command in sys.argv[1:]]))
+"""
+
+
+def test_a_hub_that_refuses_gets_one_line(machine, checkpoint):
+    commands = ["sample|nobody/nothing", *(f"sample|status/{code}" for code in (401, 429, 500)), f"push|{checkpoint}|me/x"]
+    errors = machine(ERRORS, *commands, HF_TOKEN="hf_wrong")
+    for error, cause in zip(errors, ["neither a folder nor a model", "status/401", "429", "500", "401"], strict=True):
+        assert cause in error and "\n" not in error
+
+
+def test_no_network_gets_one_line(machine):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        (error,) = machine(ERRORS, "sample|some/model", HF_ENDPOINT=f"http://127.0.0.1:{unanswered.getsockname()[1]}")
+    assert "the Hub did not provide it" in error
+
+
+def test_a_card_gives_the_licence_and_keeps_names_as_text(checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint, tmp_path / "<img src=x> | {{ 1 }}")
+    (base / "README.md").write_bytes(b"\xef\xbb\xbf---\r\nlicense: cc-by-nc-4.0\r\n---\r\n")
+    options = {"usage": "", "recipe": {}, "figures": [{"loss": 1.0}], "method": ""}
+    cards.write_card(tmp_path, title=base.name, base=Checkpoint(base), dataset="a/b\n---\nc: d", **options)
+    card = ModelCard.load(tmp_path / "README.md")
+    assert (card.data.license, card.data.datasets, card.data.base_model) == ("cc-by-nc-4.0", ["a/b\n---\nc: d"], None)
+    assert r"| base model | \<img src=x\> \| {{ 1 }} |" in card.text
+
+
+def test_push_needs_a_token_and_a_pipeline(checkpoint, tmp_path):
+    with pytest.raises(ValueError, match="needs a Hub token"):
+        ddim_ext.push(checkpoint, "me/model")
+    with pytest.raises(OSError, match="not a diffusers checkpoint"):
+        ddim_ext.push(tmp_path, "me/model")

@@ -109,16 +109,12 @@ class Trajectory:
         return self.paths.batch(draw.indices)
 
     def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
-        import os
-        mode = os.environ.get("TRAJ", "bptt")
         errors = []
 
         def compare(index: int, _: Tensor, state: Tensor) -> Tensor:
             errors.append(F.l1_loss(state, batch["states"][:, index]))
-            return state.detach() if mode == "detach" else state
+            return state.detach()  # each step learns to mend the error that it is handed
 
         self.student.set_timesteps(self.student.config.distilled_steps)
         run_scheduler(network, self.student, batch["noise"], batch.get("labels"), after_step=compare)
-        if mode == "final":
-            return errors[-1] + 0.1 * sum(errors[:-1])
         return torch.stack(errors).mean()

@@ -7,9 +7,11 @@ __version__ = "0.1.0.dev0"
 
 # Names load on first use, so that `ddim-ext --help` does not wait for torch.
 _HOMES = {
+    "CalibratedScheduler": "ddim_ext.schedulers.calibrated",
     "GeneralizedDDIMPipeline": "ddim_ext.pipeline",
     "GeneralizedDDIMScheduler": "ddim_ext.schedulers.generalized_ddim",
     "ProbabilityFlowScheduler": "ddim_ext.schedulers.probability_flow",
+    "calibrate": "ddim_ext.jobs.calibration.calibrator",
     "evaluate": "ddim_ext.jobs.evaluate",
     "interpolate": "ddim_ext.jobs.interpolate",
     "invert": "ddim_ext.jobs.invert",
@@ -25,6 +27,8 @@ _HOMES = {
 __all__ = [name for name in _HOMES if name != "SchedulerMixin"]
 
 if TYPE_CHECKING:
+    from ddim_ext.jobs.calibration.calibrator import calibrate as calibrate
+    from ddim_ext.schedulers.calibrated import CalibratedScheduler as CalibratedScheduler
     from ddim_ext.jobs.train import train as train
     from ddim_ext.jobs.push import push as push
     from ddim_ext.jobs.distill import distill as distill

@@ -12,6 +12,10 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from tqdm import tqdm
 
+SCHEDULER_FILE = "scheduler_config.json"
+SETTINGS_FILE = "settings.json"
+# Rounded to one of these, weights have the same fingerprint whichever precision they were loaded in.
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _CONFIG_FILES = ["model_index.json", "config.json", "scheduler_config.json", "unet/config.json", "scheduler/*.json", "README.md"]
 
@@ -62,7 +66,19 @@ class Checkpoint:
 
     def scheduler_config(self) -> dict[str, Any]:
         # A saved config is never a hand-written list of choices, even where it has lost its class name.
-        return {"_diffusers_version": None} | read_json(self._find("scheduler", "scheduler_config.json"))
+        return {"_diffusers_version": None} | read_json(self._find("scheduler", SCHEDULER_FILE))
+
+    def weights_source(self) -> "Checkpoint":
+        """This checkpoint or, if it is a calibration alone, the one that it was fitted to."""
+        if any((self.folder / name).is_file() for name in ("unet/config.json", "config.json")) or not (self.folder / SCHEDULER_FILE).is_file():
+            return self
+        config, settings = self.scheduler_config(), self.folder / SETTINGS_FILE
+        if "calibrations" not in config:
+            return self
+        name = config.get("base_model") or (read_json(settings).get("model") if settings.is_file() else None)
+        if not isinstance(name, str):
+            raise ValueError(f"{self.name} is a calibration of a local model; load that model, with this as its scheduler")
+        return Checkpoint(name, **{key: value for key, value in self._hub_options.items() if key != "revision"})
 
     def load_unet(self, **loading_options: Any) -> UNet2DModel:
         config_file = self._find("unet", "config.json")

@@ -16,6 +16,7 @@ from ddim_ext import options
 # Each command is the function of the same name in `ddim_ext.jobs`.
 COMMANDS: dict[str, type[options.Options]] = {
     "sample": options.SampleOptions,
+    "calibrate": options.CalibrateOptions,
     "invert": options.InvertOptions,
     "interpolate": options.InterpolateOptions,
     "evaluate": options.EvaluateOptions,

@@ -11,6 +11,8 @@ from tyro.conf import Positional
 from ddim_ext import checks
 
 MAX_IMAGES = 1_000_000
+MAX_CALIBRATED_STEPS = 50
+DEFAULT_CALIBRATION_CALLS = 5000
 
 # The range of each numeric option, wherever it appears. Whole bounds ask for a whole number.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -22,6 +24,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "gradient_accumulation_steps": (1, 65_536),
     "learning_rate": (0.0, 1.0),
     "max_grad_norm": (1e-12, 1e12),
+    "max_network_calls": (1, 10**8),
     "max_train_steps": (1, 10**9),
     "num_eval_images": (1, 1024),
     "num_paths": (1, MAX_IMAGES),
@@ -76,7 +79,7 @@ class SamplerOptions(RuntimeOptions):
     """By default the scheduler's own count if it has one, or else 20."""
     scheduler: str | None = None
     """ode, heun, euler, ddim, ddpm, sigma_hat or a diffusers class, with options if you wish, as in
-    ddim:timestep_spacing=quadratic. By default the one saved with MODEL if it is ours, or else ode."""
+    ddim:timestep_spacing=quadratic; or a calibration's folder or Hub id. By default the one saved with MODEL if it is ours, or else ode."""
     eta: float | None = None
     """Sample with generalized DDIM: 0 is deterministic, 1 is DDPM."""
     class_label: int | None = None
@@ -117,6 +120,19 @@ class SampleOptions(SamplerOptions):
     """A Hub id or a folder."""
     num_images: int = 64
     output_dir: Path = Path("samples")
+
+
+@dataclass
+class CalibrateOptions(RuntimeOptions):
+    """Fit a few-step sampler to a checkpoint, with no data and no change to its weights."""
+
+    model: Positional[str]
+    """A Hub id or a folder."""
+    num_inference_steps: tuple[int, ...] = (5,)
+    """One or more step counts, fitted from the same paths."""
+    max_network_calls: int = DEFAULT_CALIBRATION_CALLS
+    """The budget, in single-image calls."""
+    output_dir: Path = Path("calibration")
 
 
 @dataclass

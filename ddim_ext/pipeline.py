@@ -15,6 +15,7 @@ from ddim_ext.checkpoints import HUB_KEYWORDS, Checkpoint
 from ddim_ext.core.noise import draw_noise, generators_for, slerp
 from ddim_ext.runtime import Network
 from ddim_ext.sampling import Generators, run_scheduler, step_count
+from ddim_ext.schedulers.calibrated import CalibratedScheduler
 from ddim_ext.schedulers.inversion import InverseScheduler
 from ddim_ext.schedulers.specs import saved_scheduler
 from ddim_ext.schedulers.stock import nearest_stock_pipeline
@@ -58,7 +59,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         checkpoint = Checkpoint(pretrained_model_name_or_path, **hub_options)
         if scheduler is None:
             scheduler = saved_scheduler(checkpoint.scheduler_config())
-        pipeline = cls(checkpoint.load_unet(**options) if unet is None else unet, scheduler)
+        pipeline = cls(checkpoint.weights_source().load_unet(**options) if unet is None else unet, scheduler)
         pipeline.register_to_config(_name_or_path=checkpoint.name)
         pipeline.precision = precision
         return pipeline
@@ -207,6 +208,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         after_step: Callable[[int, Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
         _check_size(self.unet, start.shape)
+        self.check_calibration()
         device = self._execution_device
         labels = self.checked_labels(class_labels, len(start))
         scheduler.set_timesteps(step_count(scheduler, steps))
@@ -214,6 +216,11 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         result = run_scheduler(self.network, scheduler, start, labels, generator, after_step, self.progress_bar)
         self.maybe_free_model_hooks()
         return result
+
+    def check_calibration(self) -> None:
+        """Refuse a calibration that was fitted to other weights, which would give poor images without a sign."""
+        if isinstance(self.scheduler, CalibratedScheduler) and not self.network.is_one_of(self.scheduler.config.fingerprints):
+            raise ValueError("this scheduler was calibrated for other weights; run calibrate on this model")
 
     def checked_labels(self, class_labels: Labels, count: int) -> Tensor | None:
         """One label for each of `count` images, on the device."""

@@ -2,14 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ddim_ext import checks
+from ddim_ext.checkpoints import HALF_DTYPES, fingerprint
 from ddim_ext.tuning import can_be_tuned, tuned_twin
 
 logger = logging.getLogger(__name__)
@@ -67,6 +69,7 @@ class Network:
         self.model, self.precision = model, precision
         self.calls = 0
         self._signature = _signature(model)
+        self._fingerprint = cache(partial(fingerprint, model))
         self._is_tuned = can_be_tuned(model)
         self.dtype = self._choose_dtype()
         prepack = model.device.type == "cpu" and _can_prepack(self.dtype)
@@ -90,6 +93,9 @@ class Network:
     def serves(self, model: Any, precision: str) -> bool:
         """Whether this still stands for `model`, whose weights may have been trained, swapped or moved."""
         return model is self.model and precision == self.precision and _signature(model) == self._signature
+
+    def is_one_of(self, fingerprints: Collection[str]) -> bool:
+        return any(self._fingerprint(dtype) in fingerprints for dtype in HALF_DTYPES)
 
     def expect(self, image_calls: int) -> None:
         """Announce a job of this many single-image calls, so that a long one is compiled early."""

@@ -15,8 +15,8 @@ def spaced_timesteps(spacing: str, count: int, sigma_bars: Tensor, offset: int =
     total = len(sigma_bars)
     steps = torch.arange(count, dtype=torch.float64)
     if spacing == "auto":
-        positions = timesteps_at(_tuned_sigma_bars(count, *_finite_range(sigma_bars)), sigma_bars)
-    elif count == 1:
+        return _tuned_timesteps(count, sigma_bars)
+    if count == 1:
         positions = torch.tensor([total - 1])
     elif spacing == "leading":
         positions = steps.flip(0) * (total // count) + offset
@@ -37,19 +37,22 @@ def spaced_timesteps(spacing: str, count: int, sigma_bars: Tensor, offset: int =
     return distinct(positions.round().long(), total)
 
 
-def _tuned_sigma_bars(count: int, low: float, high: float) -> Tensor:
-    """Levels evenly spaced in a power of −log ᾱ, between ends that move outward as calls are added.
-
-    With few calls, one at either extreme of the schedule is wasted: x̂₀ barely changes there.
-    """
+def _tuned_timesteps(count: int, sigma_bars: Tensor) -> Tensor:
+    """The ends move outward as calls are added. With few, one at either extreme is wasted: x̂₀ barely changes there."""
     scale = 5 / count
-    wanted_top = 60 / scale**0.5
-    top = min(high, max(low, wanted_top))
-    # A schedule that stops short of the wanted top leaves calls to spend at the bottom.
-    bottom = max(low, min(top / 8, 0.3 * scale**1.8 * (top / wanted_top) ** 0.5))
-    power = min(0.5, max(0.17, 0.42 * scale**0.6))
-    first, last = np.log1p(np.square([top, bottom])) ** power
-    return (torch.linspace(first, last, count, dtype=torch.float64) ** (1 / power)).expm1().sqrt()
+    top = 60 / scale**0.5
+    # A schedule that stops short of that top leaves calls to spend at the bottom.
+    bottom = 0.3 * scale**1.8 * min(1, _finite_range(sigma_bars)[1] / top) ** 0.5
+    return warped_timesteps(count, top, bottom, min(0.5, max(0.17, 0.42 * scale**0.6)), sigma_bars=sigma_bars)
+
+
+def warped_timesteps(count: int, top: float, bottom: float, power: float, *, sigma_bars: Tensor) -> Tensor:
+    """From σ̄ = `top` to `bottom`, as far as the schedule reaches, evenly spaced in this `power` of −log ᾱ."""
+    low, high = _finite_range(sigma_bars)
+    top = min(high, max(low, top))
+    first, last = np.log1p(np.square([top, max(low, min(top / 8, bottom))])) ** power
+    wanted = (torch.linspace(first, last, count, dtype=torch.float64) ** (1 / power)).expm1().sqrt()
+    return distinct(timesteps_at(wanted, sigma_bars).round().long(), len(sigma_bars))
 
 
 def _finite_range(sigma_bars: Tensor) -> tuple[float, float]:

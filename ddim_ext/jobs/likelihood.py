@@ -94,7 +94,7 @@ def bound_terms(
         timesteps = torch.cat([torch.randint(low, high, (1,), generator=each) for each in generators])
         noisy = scheduler.add_noise(clean, draw_noise(generators, clean.shape[1:]), timesteps)
         output = network(noisy.float().to(device), timesteps.to(device), labels).cpu().double()
-        estimate = scheduler.step(output, timesteps, noisy).pred_original_sample
+        estimate = scheduler.estimate_clean(output, timesteps, noisy)
         variance = _model_variance(scheduler, output[:, clean.shape[1] :], timesteps)
         if low == 0:
             terms[:, 2] = bound.discretised_surprise(clean, estimate, variance)

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from huggingface_hub import create_repo, get_token, upload_folder
 
-from ddim_ext.checkpoints import Checkpoint
+from ddim_ext.checkpoints import SCHEDULER_FILE, Checkpoint
 from ddim_ext.jobs.cards import CARD_PICTURE, THIS_FOLDER
 from ddim_ext.options import PushOptions, job
 from ddim_ext.schedulers.config import stock_class
@@ -34,17 +34,19 @@ def open_repo(repo_id: str, private: bool) -> PushResult:
 
 @job(PushOptions)
 def push(options: PushOptions) -> PushResult:
-    """Upload the folder's pipeline and card in one commit."""
+    """Upload the folder's pipeline or calibration, and its card, in one commit."""
     folder = Path(options.folder).expanduser()
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder")
     checkpoint = Checkpoint(folder)
-    config, unet = checkpoint.scheduler_config(), checkpoint.load_unet()
+    config = checkpoint.scheduler_config()
     with TemporaryDirectory() as staging:
         # Saving again drops local paths and pickles, and names stock classes only.
         stock = stock_class(config.get("_class_name"))
         scheduler = stock.from_config(config) if stock else saved_scheduler(config)
-        nearest_stock_pipeline(unet, scheduler).save_pretrained(staging)
+        is_calibration_alone = "calibrations" in config and (folder / SCHEDULER_FILE).is_file()
+        saved = scheduler if is_calibration_alone else nearest_stock_pipeline(checkpoint.load_unet(), scheduler)
+        saved.save_pretrained(staging)
         result = open_repo(options.repo_id, options.private)
         if (folder / "README.md").is_file():
             card = (folder / "README.md").read_bytes()

@@ -36,7 +36,7 @@ class Sampler:
         self.steps = step_count(scheduler, sampling.num_inference_steps)
         self.class_label = sampling.class_label
 
-        self.pipe = _quiet_pipeline(self.checkpoint.load_unet(), scheduler, options.precision).to(device)
+        self.pipe = _quiet_pipeline(self.checkpoint.weights_source().load_unet(), scheduler, options.precision).to(device)
         self.pipe.checked_labels(self.labels([0]), 1)
         self.batch_size = options.batch_size or default_batch_size(device, self.pipe.image_shape)
         self.use(scheduler, self.steps)
@@ -49,6 +49,7 @@ class Sampler:
     def use(self, scheduler: Any, steps: int) -> None:
         self.pipe.scheduler, self.steps = scheduler, step_count(scheduler, steps)
         self.calls = call_count(scheduler, self.steps)
+        self.pipe.check_calibration()
 
     def variant(self, unet: Any, scheduler: Any, steps: int, precision: str | None = None) -> "Sampler":
         """A sampler of the same noises and labels, with another network or scheduler."""
@@ -114,8 +115,7 @@ class Sampler:
         saved = saved_scheduler(self.model_config)
         if saved.config.get("distilled_steps"):
             return saved, saved.config.distilled_steps
-        defaults = {"solver": "multistep", "solver_order": 3, "timestep_spacing": "auto", "clip_sample": False}
-        return ProbabilityFlowScheduler.from_config(self.model_config, **defaults), min(steps, len(saved))
+        return ProbabilityFlowScheduler.default_for(self.model_config), min(steps, len(saved))
 
     def gathered(self, processes: Processes, count: int, purpose: str = "sample") -> Tensor:
         """The first `count` images, made by all the processes together."""

@@ -15,12 +15,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ddim_ext import checks
-from ddim_ext.checkpoints import read_json
+from ddim_ext.checkpoints import SETTINGS_FILE, read_json
 from ddim_ext.jobs.processes import Processes
 
 Stored = tuple[dict[str, Tensor], dict[str, Any]]
 
-SETTINGS_FILE = "settings.json"
 
 
 @contextmanager

@@ -43,7 +43,9 @@ def sweep(options: SweepOptions) -> SweepResult:
     cells = []
     for spec in dict.fromkeys(options.schedulers):
         scheduler = sampler.scheduler_named(spec)
-        for steps in sorted(set(options.num_inference_steps)):
+        wanted = sorted(set(options.num_inference_steps))
+        # A calibration runs at those that it has. If it has none, it says what to run.
+        for steps in [each for each in wanted if each in getattr(scheduler, "step_counts", wanted)] or wanted:
             sampler.use(scheduler, steps)  # refuses a bad cell before any is run
             cells.append((spec, scheduler, steps))
     scorer = None

@@ -220,6 +220,11 @@ class BaseScheduler(SchedulerMixin, ConfigMixin):
         return self.config.prediction_type == "score"
 
     @property
+    def model_options(self) -> dict[str, Any]:
+        """The options that every scheduler of ours shares."""
+        return {name: self.config[name] for name in _keywords(BaseScheduler)}
+
+    @property
     def default_steps(self) -> int | None:
         """The step count that this scheduler was made for, if there is one."""
         return None
@@ -265,6 +270,11 @@ class BaseScheduler(SchedulerMixin, ConfigMixin):
     def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Timestep) -> Tensor:
         """v = α_t ε − σ_t x₀."""
         return process.velocity(sample, noise, self.level_at(timesteps).like(sample)).to(sample.dtype)
+
+    def estimate_clean(self, model_output: Tensor, timesteps: Timestep, sample: Tensor) -> Tensor:
+        """The x̂₀ that a model output stands for, clipped as configured."""
+        weights = process.clean_weights(self.config.prediction_type, self.level_at(timesteps))
+        return self._estimate_clean([process.per_sample(each, sample) for each in weights], sample, model_output)[1]
 
     def _estimate_clean(self, weights: Row, sample: Tensor, model_output: Tensor) -> tuple[Tensor, Tensor]:
         """The sample in working precision, and x̂₀ clipped as configured."""

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ddim_ext.core import grids, solvers
 from ddim_ext.schedulers.base import Row, Table, combine
-from ddim_ext.schedulers.config import MODEL_KEYS
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 from ddim_ext.schedulers.multistep import MultistepScheduler
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
@@ -23,9 +22,7 @@ class InverseScheduler(MultistepScheduler):
                 "inversion needs a ProbabilityFlowScheduler, or a GeneralizedDDIMScheduler with eta=0; "
                 f"the pipeline has a {type(forward).__name__}" + (f" with eta={forward.config.eta}" if is_ddim else "")
             )
-        shared = (*MODEL_KEYS, "clip_sample", "sigma_min", "sigma_max", "timestep_spacing")
-        options = {key: forward.config[key] for key in shared}
-        super().__init__({"timestep_spacing": options.pop("timestep_spacing")}, **options)
+        super().__init__({"timestep_spacing": forward.config.timestep_spacing}, **forward.model_options)
         self._solver = "euler" if is_ddim else forward.config.solver
         self._lands_clean = not is_ddim or forward.config.set_alpha_to_one
 

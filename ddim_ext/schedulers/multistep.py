@@ -25,6 +25,12 @@ class MultistepScheduler(BaseScheduler):
         self._table = Table(torch.cat([clean_weights.expand(len(table), -1, -1), table], dim=-1))
         self._restart()
 
+    def rows(self) -> list[Tensor]:
+        """For each call of a whole run, the weights on the state and on the estimates so far, newest first."""
+        assert self._table is not None
+        table = self._table.values
+        return [table[min(call, len(table) - 1), call, 2 : call + 4] for call in range(table.shape[1])]
+
     def _restart(self, begin: int | Tensor | None = None) -> None:
         self._begin, self._calls = begin, 0
         self._history: list[Tensor] = []

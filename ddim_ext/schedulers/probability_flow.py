@@ -1,6 +1,6 @@
 """The probability-flow ODE in its variance-exploding form."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,11 @@ class ProbabilityFlowScheduler(MultistepScheduler):
             {"solver": solver, "solver_order": solver_order, "timestep_spacing": timestep_spacing}, **options
         )
         self.order = 2 if solver == "heun" else 1
+
+    @classmethod
+    def default_for(cls, config: Mapping[str, Any]) -> "ProbabilityFlowScheduler":
+        """The default solver for the model that `config` describes, whatever options it holds."""
+        return cls(**cls.from_config(config).model_options | {"clip_sample": False})
 
     def set_timesteps(
         self,

@@ -3,15 +3,18 @@
 import inspect
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ddim_ext.checkpoints import Checkpoint
 from ddim_ext.schedulers.base import BaseScheduler
+from ddim_ext.schedulers.calibrated import CalibratedScheduler
 from ddim_ext.schedulers.config import record_of, stock_class
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 
 OUR_CLASSES: dict[str, type[BaseScheduler]] = {
-    each.__name__: each for each in (GeneralizedDDIMScheduler, ProbabilityFlowScheduler)
+    each.__name__: each for each in (CalibratedScheduler, GeneralizedDDIMScheduler, ProbabilityFlowScheduler)
 }
 _SHORT_NAMES: dict[str, tuple[type[BaseScheduler], dict[str, Any]]] = {
     "ode": (ProbabilityFlowScheduler, {}),
@@ -33,8 +36,13 @@ def saved_scheduler(config: Mapping[str, Any]) -> BaseScheduler:
 
 
 def named_scheduler(spec: str, config: Mapping[str, Any], **overrides: Any) -> Any:
-    """Build `NAME[:option=value,...]` for the model that `config` describes."""
-    name, _, listed = spec.partition(":")
+    """Build `NAME[:option=value,...]` for the model that `config` describes, or load a folder's or Hub id's."""
+    name, _, listed = str(spec).partition(":")
+    if name not in _SHORT_NAMES and ("/" in name or Path(spec).is_dir()):
+        saved = saved_scheduler(Checkpoint(spec).scheduler_config())
+        if not saved.betas.equal(saved_scheduler(config).betas):
+            raise ValueError(f"the scheduler in {spec} was made for a model with another noise schedule")
+        return saved.from_config(saved.config, **overrides)
     options = dict(_parse_option(item) for item in listed.split(",") if item) | overrides
     if name in _SHORT_NAMES:
         ours, preset = _SHORT_NAMES[name]
@@ -43,7 +51,7 @@ def named_scheduler(spec: str, config: Mapping[str, Any], **overrides: Any) -> A
     if stock is None:
         raise ValueError(
             f"unknown scheduler {name!r}; use one of {', '.join(_SHORT_NAMES)}, "
-            "or a diffusers class such as UniPCMultistepScheduler"
+            "a diffusers class such as UniPCMultistepScheduler, or a calibration's folder"
         )
     accepted = inspect.signature(stock).parameters
     if unknown := options.keys() - accepted.keys():

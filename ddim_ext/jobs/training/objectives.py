@@ -77,7 +77,7 @@ class Halving(_OnImages):
         top = (timesteps == len(self._student) - 1).nonzero().flatten()
         noisy[top] = noise[top]  # sampling starts from plain noise
         target = self.target(noisy, timesteps, labels)
-        estimate = self._student.step(network(noisy, timesteps, labels), timesteps, noisy).pred_original_sample
+        estimate = self._student.estimate_clean(network(noisy, timesteps, labels), timesteps, noisy)
         weight = self._student.level_at(timesteps).sigma_bar.pow(-2).clamp(min=1)
         return (process.per_sample(weight, noisy) * (estimate - target).square()).mean()
 

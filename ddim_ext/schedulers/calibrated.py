@@ -1,0 +1,112 @@
+"""A sampler fitted to one checkpoint."""
+
+import base64
+import binascii
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ddim_ext.core.spectral import HISTORY, Basis, Update
+from ddim_ext.schedulers.base import Row
+from ddim_ext.schedulers.multistep import MultistepScheduler
+
+_HOW = "calibrate(pipe, num_inference_steps={0}), or `ddim-ext calibrate MODEL --num_inference_steps {0}`"
+
+
+def pack_updates(colours: Tensor, updates: Sequence[Update]) -> str:
+    """As text, because a scheduler is its config: that alone goes through every stock save, push and swap."""
+    tensors = {f"{k}.{name}": each for k, update in enumerate(updates) for name, each in vars(update).items()}
+    kept = {name: each.contiguous().clone() for name, each in (tensors | {"colours": colours}).items() if each is not None}
+    return base64.b64encode(safetensors.torch.save(kept)).decode()
+
+
+def _unpack_updates(text: str, count: int) -> tuple[Tensor, list[Update]]:
+    tensors = safetensors.torch.load(base64.b64decode(text))
+    optional = ("places", "offset", "mixing")
+    updates = [Update(tensors[f"{k}.gains"], *(tensors.get(f"{k}.{name}") for name in optional)) for k in range(count)]
+    return tensors["colours"], updates
+
+
+class CalibratedScheduler(MultistepScheduler):
+    """Follows one checkpoint's ODE paths in a few calls. `ddim_ext.calibrate` makes one.
+
+    Args:
+        calibrations: for each step count, its `timesteps`, its packed `updates`, and the `error` that
+            it and the default solver (`ode_error`) made on noises that were not fitted.
+        sample_shape: the channels, height and width that it was fitted for.
+        fingerprints: identify the weights that it was fitted to.
+        base_model: the Hub id of those weights, if they have one.
+        **options: the noise schedule and prediction type, as in `BaseScheduler`.
+    """
+
+    # `model_index.json` records this, so it must outlast any move of the file.
+    __module__ = "ddim_ext"
+
+    def __init__(
+        self,
+        *,
+        calibrations: Mapping[str, Mapping[str, Any]] | None = None,
+        sample_shape: Sequence[int] = (),
+        fingerprints: Sequence[str] = (),
+        base_model: str | None = None,
+        **options: Any,
+    ) -> None:
+        if not calibrations:
+            raise ValueError(f"this config holds no calibration; run {_HOW.format('N')}")
+        fitted = {"calibrations": dict(calibrations), "sample_shape": list(sample_shape)}
+        super().__init__(fitted | {"fingerprints": list(fingerprints), "base_model": base_model}, **options)
+        self._fits = {}
+        try:
+            _, height, width = sample_shape
+            for steps, entry in calibrations.items():
+                colours, updates = _unpack_updates(entry["updates"], int(steps))
+                grid = self._choose_grid(int(steps), entry["timesteps"])
+                self._fits[int(steps)] = grid, Basis.of(colours, height, width), updates
+        except (KeyError, TypeError, ValueError, binascii.Error, safetensors.SafetensorError) as error:
+            raise ValueError(f"the calibration in this scheduler config is damaged: {error!r}") from error
+
+    @property
+    def step_counts(self) -> list[int]:
+        return sorted(self._fits)
+
+    @property
+    def default_steps(self) -> int:
+        return self.step_counts[-1]
+
+    @property
+    def report(self) -> list[dict[str, Any]]:
+        """For each step count, this scheduler's error and the default ODE solver's, on noises that were not fitted."""
+        entries = {steps: self.config.calibrations[str(steps)] for steps in self.step_counts}
+        return [{"calls": steps, "error": each["error"], "ode_error": each["ode_error"]} for steps, each in entries.items()]
+
+    def set_timesteps(self, num_inference_steps: int, device: str | torch.device | None = None) -> None:
+        if num_inference_steps not in self._fits:
+            raise ValueError(
+                f"this scheduler is calibrated for num_inference_steps in {self.step_counts}; "
+                f"for {num_inference_steps}, run {_HOW.format(num_inference_steps)}"
+            )
+        grid, self._basis, self._updates = self._fits[num_inference_steps]
+        self.num_inference_steps = num_inference_steps
+        self._use_table(grid, torch.zeros(HISTORY, len(grid), 0, dtype=torch.float64), device)
+
+    def _restart(self, begin: int | Tensor | None = None) -> None:
+        if isinstance(begin, int) and begin:
+            raise ValueError("a calibration runs from pure noise; to start midway, use ProbabilityFlowScheduler")
+        super()._restart(begin)
+
+    def _advance(self, row: Row, state: Tensor, clean: Tensor) -> Tensor:
+        if list(state.shape[1:]) != self.config.sample_shape:
+            raise ValueError(
+                f"this scheduler is calibrated for samples of shape {self.config.sample_shape}; for "
+                f"{list(state.shape[1:])}, run calibrate(pipe, ...) with the keywords that give that size"
+            )
+        if self._calls == 1:
+            self._basis, self._updates = self._basis.beside(state), [each.beside(state) for each in self._updates]
+        with torch.autocast("cpu" if state.is_meta else state.device.type, enabled=False):
+            estimates = [self._basis.analyse(clean), *self._history]
+            self._history = estimates[: HISTORY - 1]
+            terms = [self._basis.analyse(state), *estimates]
+            return self._basis.synthesise(self._updates[self._calls - 1](terms, self._basis.bands))

@@ -1,6 +1,6 @@
 """The default ODE solver beside the stock ones, on denoisers that are known exactly.
 
-    python benchmarks/exact_denoisers.py
+python benchmarks/exact_denoisers.py
 """
 
 import sys
@@ -18,7 +18,10 @@ from helpers import COSINE, SCALED_LINEAR, Mixture, generator, rmse, solve
 
 CASES = {
     "linear, 3×32×32": ({"beta_schedule": "linear"}, {"shape": (3, 32, 32)}),
-    "linear, 3×16×16, 32 tight modes": ({"beta_schedule": "linear"}, {"shape": (3, 16, 16), "components": 32, "slope": 1.6}),
+    "linear, 3×16×16, 32 tight modes": (
+        {"beta_schedule": "linear"},
+        {"shape": (3, 16, 16), "components": 32, "slope": 1.6},
+    ),
     "scaled linear, 4×64×48": (SCALED_LINEAR, {"shape": (4, 64, 48), "variance": 0.7}),
     "cosine, 1×28×28": (COSINE, {"shape": (1, 28, 28), "mean": -0.4}),
 }

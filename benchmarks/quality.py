@@ -1,6 +1,6 @@
 """Error against network calls, for the stock schedulers and ours on the same noises.
 
-    python benchmarks/quality.py google/ddpm-cifar10-32 --output_dir out/quality
+python benchmarks/quality.py google/ddpm-cifar10-32 --output_dir out/quality
 """
 
 from pathlib import Path

@@ -28,17 +28,17 @@ __all__ = [name for name in _HOMES if name != "SchedulerMixin"]
 
 if TYPE_CHECKING:
     from ddim_ext.jobs.calibration.calibrator import calibrate as calibrate
-    from ddim_ext.schedulers.calibrated import CalibratedScheduler as CalibratedScheduler
-    from ddim_ext.jobs.train import train as train
-    from ddim_ext.jobs.push import push as push
     from ddim_ext.jobs.distill import distill as distill
     from ddim_ext.jobs.evaluate import evaluate as evaluate
     from ddim_ext.jobs.interpolate import interpolate as interpolate
     from ddim_ext.jobs.invert import invert as invert
     from ddim_ext.jobs.likelihood import likelihood as likelihood
+    from ddim_ext.jobs.push import push as push
     from ddim_ext.jobs.sample import sample as sample
     from ddim_ext.jobs.sweep import sweep as sweep
+    from ddim_ext.jobs.train import train as train
     from ddim_ext.pipeline import GeneralizedDDIMPipeline as GeneralizedDDIMPipeline
+    from ddim_ext.schedulers.calibrated import CalibratedScheduler as CalibratedScheduler
     from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler as GeneralizedDDIMScheduler
     from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler as ProbabilityFlowScheduler
 

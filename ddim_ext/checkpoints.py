@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,14 @@ SETTINGS_FILE = "settings.json"
 # Rounded to one of these, weights have the same fingerprint whichever precision they were loaded in.
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
-_CONFIG_FILES = ["model_index.json", "config.json", "scheduler_config.json", "unet/config.json", "scheduler/*.json", "README.md"]
+_CONFIG_FILES = [
+    "model_index.json",
+    "config.json",
+    "scheduler_config.json",
+    "unet/config.json",
+    "scheduler/*.json",
+    "README.md",
+]
 
 
 class _Silent(tqdm):
@@ -35,6 +43,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def is_hub_id(name: str | os.PathLike[str]) -> bool:
+    """Whether `name` may be published, as a local path may not."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name))) and not Path(name).exists()
+
+
 class Checkpoint:
     """A checkpoint's configs. The weights are fetched only when `load_unet` asks for them."""
 
@@ -47,7 +60,9 @@ class Checkpoint:
 
     def _download_configs(self) -> Path:
         try:
-            return Path(snapshot_download(self.name, allow_patterns=_CONFIG_FILES, tqdm_class=_Silent, **self._hub_options))
+            return Path(
+                snapshot_download(self.name, allow_patterns=_CONFIG_FILES, tqdm_class=_Silent, **self._hub_options)
+            )
         except (HFValidationError, RepositoryNotFoundError) as error:
             raise FileNotFoundError(
                 f"{self.name} is neither a folder nor a model on the Hub; for a private one, run `hf auth login`"
@@ -70,14 +85,19 @@ class Checkpoint:
 
     def weights_source(self) -> "Checkpoint":
         """This checkpoint or, if it is a calibration alone, the one that it was fitted to."""
-        if any((self.folder / name).is_file() for name in ("unet/config.json", "config.json")) or not (self.folder / SCHEDULER_FILE).is_file():
+        if (
+            any((self.folder / name).is_file() for name in ("unet/config.json", "config.json"))
+            or not (self.folder / SCHEDULER_FILE).is_file()
+        ):
             return self
         config, settings = self.scheduler_config(), self.folder / SETTINGS_FILE
         if "calibrations" not in config:
             return self
         name = config.get("base_model") or (read_json(settings).get("model") if settings.is_file() else None)
         if not isinstance(name, str):
-            raise ValueError(f"{self.name} is a calibration of a local model; load that model, with this as its scheduler")
+            raise ValueError(
+                f"{self.name} is a calibration of a local model; load that model, with this as its scheduler"
+            )
         return Checkpoint(name, **{key: value for key, value in self._hub_options.items() if key != "revision"})
 
     def load_unet(self, **loading_options: Any) -> UNet2DModel:
@@ -96,7 +116,9 @@ class Checkpoint:
                 **self._hub_options | loading_options,
             )
         except (RuntimeError, TypeError, IndexError, ValueError) as error:
-            raise ValueError(f"the weights of {self.name} do not fit its config.json: {str(error).split('. If')[0]}") from error
+            raise ValueError(
+                f"the weights of {self.name} do not fit its config.json: {str(error).split('. If')[0]}"
+            ) from error
         # diffusers only warns of these, and goes on with random layers.
         if strays := [*report["missing_keys"], *report["unexpected_keys"]]:
             raise ValueError(f"the weights of {self.name} do not fit its config.json, from {min(strays)} on")

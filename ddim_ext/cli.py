@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib import import_module
 
@@ -14,7 +14,7 @@ import ddim_ext
 from ddim_ext import options
 
 # Each command is the function of the same name in `ddim_ext.jobs`.
-COMMANDS: dict[str, type[options.Options]] = {
+COMMANDS: dict[str, Callable[..., options.Options]] = {
     "sample": options.SampleOptions,
     "calibrate": options.CalibrateOptions,
     "invert": options.InvertOptions,

@@ -79,7 +79,8 @@ class SamplerOptions(RuntimeOptions):
     """By default the scheduler's own count if it has one, or else 20."""
     scheduler: str | None = None
     """ode, heun, euler, ddim, ddpm, sigma_hat or a diffusers class, with options if you wish, as in
-    ddim:timestep_spacing=quadratic; or a calibration's folder or Hub id. By default the one saved with MODEL if it is ours, or else ode."""
+    ddim:timestep_spacing=quadratic; or a calibration's folder or Hub id.
+    By default the one saved with MODEL if it is ours, or else ode."""
     eta: float | None = None
     """Sample with generalized DDIM: 0 is deterministic, 1 is DDPM."""
     class_label: int | None = None

@@ -13,7 +13,7 @@ from torch import Tensor
 from ddim_ext import checks, pixels
 from ddim_ext.checkpoints import HUB_KEYWORDS, Checkpoint
 from ddim_ext.core.noise import draw_noise, generators_for, slerp
-from ddim_ext.runtime import Network
+from ddim_ext.runtime import Network, image_shape
 from ddim_ext.sampling import Generators, run_scheduler, step_count
 from ddim_ext.schedulers.calibrated import CalibratedScheduler
 from ddim_ext.schedulers.inversion import InverseScheduler
@@ -65,7 +65,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         return pipeline
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:
-        """Save with stock class names only. Plain diffusers loads the nearest stock scheduler; this class loads ours."""
+        """Save with stock class names only. Plain diffusers loads the nearest stock scheduler, and we ours."""
         nearest_stock_pipeline(self.unet, self.scheduler).save_pretrained(str(save_directory), *args, **options)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,11 +85,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     @property
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width."""
-        size = self.unet.config.sample_size
-        if size is None:
-            raise ValueError("the model's config has no sample_size; set it, or pass latents")
-        height, width = (size, size) if isinstance(size, int) else size
-        return self.unet.config.in_channels, height, width
+        return image_shape(self.unet.config)
 
     @property
     def num_classes(self) -> int | None:
@@ -208,19 +204,20 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         after_step: Callable[[int, Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
         _check_size(self.unet, start.shape)
-        self.check_calibration()
-        device = self._execution_device
+        network, device = self.checked_network(), self._execution_device
         labels = self.checked_labels(class_labels, len(start))
         scheduler.set_timesteps(step_count(scheduler, steps))
         start = start.to(device, torch.promote_types(start.dtype, torch.float32))
-        result = run_scheduler(self.network, scheduler, start, labels, generator, after_step, self.progress_bar)
+        result = run_scheduler(network, scheduler, start, labels, generator, after_step, self.progress_bar)
         self.maybe_free_model_hooks()
         return result
 
-    def check_calibration(self) -> None:
-        """Refuse a calibration that was fitted to other weights, which would give poor images without a sign."""
-        if isinstance(self.scheduler, CalibratedScheduler) and not self.network.is_one_of(self.scheduler.config.fingerprints):
+    def checked_network(self) -> Network:
+        """Refuses a calibration that was fitted to other weights, which would give poor images without a sign."""
+        network, scheduler = self.network, self.scheduler
+        if isinstance(scheduler, CalibratedScheduler) and not network.is_one_of(scheduler.config.fingerprints):
             raise ValueError("this scheduler was calibrated for other weights; run calibrate on this model")
+        return network
 
     def checked_labels(self, class_labels: Labels, count: int) -> Tensor | None:
         """One label for each of `count` images, on the device."""
@@ -259,7 +256,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
 
 
 def _length(batch: Any) -> int | None:
-    return len(batch) if isinstance(batch, Sequence) or getattr(batch, "ndim", 0) else None
+    return len(batch) if isinstance(batch, Sequence) or getattr(batch, "shape", None) else None
 
 
 def _check_size(unet: Any, shape: Sequence[int]) -> None:

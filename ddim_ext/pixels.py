@@ -22,8 +22,11 @@ def upright_8_bit(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips these at 255 and makes them white or black.
-        white = 1 if image.mode == "F" else 65535
-        return Image.fromarray((np.asarray(image) * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        values = np.asarray(image)
+        # 32-bit files do not say where white is, so it is the lowest usual one that holds every value.
+        whites = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
+        white = next((each for each in whites if values.max() <= each * 1.001), 65535)
+        return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     return image
 
 

@@ -43,6 +43,15 @@ def native_half(device: torch.device) -> torch.dtype | None:
     return torch.float16 if device.type == "mps" else None
 
 
+def image_shape(unet_config: Any) -> tuple[int, int, int]:
+    """Channels, height and width."""
+    size = unet_config.sample_size
+    if size is None:
+        raise ValueError("the model's config has no sample_size; set it, or pass latents")
+    height, width = (size, size) if isinstance(size, int) else size
+    return unet_config.in_channels, height, width
+
+
 def default_batch_size(device: torch.device, shape: tuple[int, ...]) -> int:
     """Enough pixels to fill the device, and few enough to stay in its memory or cache."""
     pixels = 16 * 32 * 32 if device.type == "cpu" else 64 * 32 * 32

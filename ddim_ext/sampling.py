@@ -47,7 +47,9 @@ def run_scheduler(
         )
     keywords = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
     # A stock DDIM keeps a `variance_type` that it inherited, but cannot split the channels.
-    knows_variance = isinstance(scheduler, BaseScheduler) or "variance_type" in inspect.signature(type(scheduler)).parameters
+    knows_variance = (
+        isinstance(scheduler, BaseScheduler) or "variance_type" in inspect.signature(type(scheduler)).parameters
+    )
     channels = None if knows_variance and scheduler.config.variance_type in LEARNED_VARIANCES else sample.shape[1]
     # The scheduler gets the host's copy of each timestep and the network the device's, so neither waits.
     device_timesteps = scheduler.timesteps.to(sample.device)

@@ -32,7 +32,9 @@ def _convert(module: nn.Module, dtype: torch.dtype, prepack: bool) -> nn.Module:
     if prepack and type(module) is nn.Conv2d and not module._forward_hooks and not module._forward_pre_hooks:
         return _PrepackedConv(module, dtype)
     twin = copy.copy(module)  # shallow, so the user's hooks still fire
-    twin._modules = {name: child if child is None else _convert(child, dtype, prepack) for name, child in module._modules.items()}
+    twin._modules = {
+        name: child if child is None else _convert(child, dtype, prepack) for name, child in module._modules.items()
+    }
     twin._buffers = dict(module._buffers)
     twin._parameters = {
         name: value if value is None else nn.Parameter(_laid_out(value, dtype), requires_grad=False)
@@ -94,4 +96,6 @@ class _PrepackedConv(_Convolution):
 
     def forward(self, features: Tensor) -> Tensor:
         features = features.contiguous(memory_format=torch.channels_last)
-        return torch.ops.mkldnn._convolution_pointwise(features, self.weight, self.bias, *self.geometry, "none", [], None)
+        return torch.ops.mkldnn._convolution_pointwise(
+            features, self.weight, self.bias, *self.geometry, "none", [], None
+        )

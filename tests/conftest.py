@@ -56,7 +56,9 @@ def dinov2(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("dinov2")
     torch.manual_seed(0)
-    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=56, initializer_range=0.3)
+    config = Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=56, initializer_range=0.3
+    )
     Dinov2Model(config).save_pretrained(folder)
     return {"features": "dinov2", "feature_model": str(folder)}
 

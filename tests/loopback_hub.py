@@ -46,7 +46,9 @@ class Handler(BaseHTTPRequestHandler):
         name, action = re.match(r"/api/models/([^/]+/[^/]+)/(\w+)", self.path).groups()
         if action == "preupload":
             files = json.loads(body)["files"]
-            return self.reply({"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]})
+            return self.reply(
+                {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
+            )
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 hub.repos[name][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
@@ -62,7 +64,10 @@ class Handler(BaseHTTPRequestHandler):
         files = self.server.repos[name]
         if action == "tree":
             return self.reply(
-                [{"type": "file", "path": p, "size": len(c), "oid": hashlib.sha1(c).hexdigest()} for p, c in files.items()]
+                [
+                    {"type": "file", "path": p, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
+                    for p, c in files.items()
+                ]
             )
         if action != "resolve":
             return self.reply({"id": name, "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]})

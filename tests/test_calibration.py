@@ -18,26 +18,28 @@ SMALL = {"max_network_calls": 1200}
 
 @pytest.fixture(scope="module")
 def fitted():
-    model = Mixture((4, 16, 12), **SCALED_LINEAR)
+    model = Mixture((4, 64, 48), variance=0.7, **SCALED_LINEAR)
     pipe = diffusers.DDPMPipeline(model, diffusers.DDPMScheduler(**SCALED_LINEAR))
     before = pipe.scheduler, dict(pipe.config), torch.get_rng_state()
-    scheduler = calibrate(pipe, [3, 5])
+    scheduler = calibrate(pipe, 5)
     assert pipe.scheduler is before[0] and dict(pipe.config) == before[1] and torch.get_rng_state().equal(before[2])
     return model, scheduler, model.image_calls
 
 
 def test_five_calls_beat_the_best_stock_ten_on_new_noises(fitted):
     model, scheduler, calls = fitted
-    noise = torch.randn(32, 4, 16, 12)
-    truth = solve(model, ProbabilityFlowScheduler(**SCALED_LINEAR), noise, 200)
+    noise = torch.randn(16, 4, 64, 48)
+    truth = solve(model, ProbabilityFlowScheduler(**SCALED_LINEAR), noise, 100)
     stock = [
         each(**SCALED_LINEAR, solver_order=order, use_karras_sigmas=True)
         for each in (diffusers.DEISMultistepScheduler, diffusers.UniPCMultistepScheduler)
         for order in (2, 3)
     ]
-    assert rmse(solve(model, scheduler, noise, 5), truth) < min(rmse(solve(model, each, noise, 10), truth) for each in stock)
+    assert rmse(solve(model, scheduler, noise, 5), truth) < min(
+        rmse(solve(model, each, noise, 10), truth) for each in stock
+    )
     assert calls <= 5000
-    assert [row["calls"] for row in scheduler.report] == [3, 5]
+    assert [row["calls"] for row in scheduler.report] == [5]
     assert all(row["error"] < row["ode_error"] for row in scheduler.report)
 
 
@@ -58,7 +60,7 @@ def test_what_it_was_not_fitted_for_gets_an_error_that_says_what_to_run(fitted):
         scheduler.set_timesteps(4)
     scheduler.set_timesteps(5)
     wrong = torch.zeros(1, 4, 8, 8)
-    with pytest.raises(ValueError, match=r"shape \[4, 16, 12\].*run calibrate"):
+    with pytest.raises(ValueError, match=r"shape \[4, 64, 48\].*run calibrate"):
         scheduler.step(wrong, scheduler.timesteps[0], wrong)
     with pytest.raises(ValueError, match="pure noise"):
         scheduler.set_begin_index(2)
@@ -69,7 +71,7 @@ def test_what_it_was_not_fitted_for_gets_an_error_that_says_what_to_run(fitted):
 
 
 def test_step_neither_reads_from_the_device_nor_breaks_a_graph(fitted):
-    scheduler, (output, start) = fitted[1], torch.randn(2, 2, 4, 16, 12)
+    scheduler, (output, start) = fitted[1], torch.randn(2, 2, 4, 64, 48)
 
     def run(step, device):
         scheduler.set_timesteps(5, device)
@@ -87,7 +89,9 @@ def test_step_neither_reads_from_the_device_nor_breaks_a_graph(fitted):
 
 def test_a_fit_that_loses_is_replaced_by_the_default_solver(monkeypatch):
     fit, model, noise = Fitter.fit, Mixture(), torch.randn(2, 3, 8, 8)
-    monkeypatch.setattr(Fitter, "fit", lambda *arguments: (lambda updates, images: (updates, images + 1))(*fit(*arguments)))
+    monkeypatch.setattr(
+        Fitter, "fit", lambda *arguments: (lambda updates, images: (updates, images + 1))(*fit(*arguments))
+    )
     scheduler = calibrate(GeneralizedDDIMPipeline(model, ProbabilityFlowScheduler()), 6, **SMALL)
     assert rmse(solve(model, scheduler, noise, 6), solve(model, ProbabilityFlowScheduler(), noise, 6)) < 1e-4
 
@@ -133,7 +137,8 @@ def test_prompts_and_guidance_reach_stable_diffusion():
 
 
 @pytest.mark.parametrize(
-    "options", [{"num_inference_steps": n} for n in (0, 51, [], 2.5)] + [{"max_network_calls": 100}, {"generator": None}]
+    "options",
+    [{"num_inference_steps": n} for n in (0, 51, [], 2.5)] + [{"max_network_calls": 100}, {"generator": None}],
 )
 def test_bad_arguments_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):

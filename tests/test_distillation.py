@@ -61,7 +61,8 @@ def test_default_stages_divide_the_schedule(options, expected):
 
 
 @pytest.mark.parametrize(
-    "options", [{"start_steps": 12}, {"start_steps": 4}, {"start_steps": 2}, {"start_steps": 1024}, {"target_steps": 900}]
+    "options",
+    [{"start_steps": 12}, {"start_steps": 4}, {"start_steps": 2}, {"start_steps": 1024}, {"target_steps": 900}],
 )
 def test_an_unreachable_step_count_is_refused(checkpoint, image_folder, options, tmp_path):
     with pytest.raises(ValueError, match=r"never reaches|do not fit"):
@@ -77,7 +78,9 @@ def distilled(checkpoint, image_folder, tmp_path_factory):
 
 def assert_plain_diffusers_agrees(folder, steps):
     ours = GeneralizedDDIMPipeline.from_pretrained(folder, precision="fp32")(generator=generator(), output_type="pt")
-    plain = DiffusionPipeline.from_pretrained(folder)(num_inference_steps=steps, generator=generator(), output_type="pt")
+    plain = DiffusionPipeline.from_pretrained(folder)(
+        num_inference_steps=steps, generator=generator(), output_type="pt"
+    )
     torch.testing.assert_close(ours.images, plain.images, atol=1e-3, rtol=0)
 
 
@@ -105,7 +108,13 @@ def test_a_student_teaches_the_next(distilled, image_folder, method, tmp_path):
 
 @pytest.mark.parametrize("method", ["progressive", "trajectory"])
 def test_a_conditional_student_beats_its_teacher(conditional_checkpoint, image_folder, method, tmp_path):
-    options = SHORT | {"steps_per_stage": 80, "start_steps": 4, "target_steps": 1, "num_eval_images": 6, "checkpointing_steps": 99}
+    options = SHORT | {
+        "steps_per_stage": 80,
+        "start_steps": 4,
+        "target_steps": 1,
+        "num_eval_images": 6,
+        "checkpointing_steps": 99,
+    }
     last = ddim_ext.distill(conditional_checkpoint, image_folder, method, **options, output_dir=tmp_path).figures[-1]
     assert last["student error"] < 0.8 * last["teacher error"]
 
@@ -135,7 +144,12 @@ def test_a_stopped_run_resumes_in_its_stage(distilled, checkpoint, image_folder,
 
 @pytest.mark.parametrize("method", ["progressive", "trajectory"])
 def test_the_script_on_two_ranks_gives_the_weights_of_one(conditional_checkpoint, image_folder, method, tmp_path):
-    options = SHORT | {"teacher": conditional_checkpoint, "dataset_name": image_folder, "method": method, "start_steps": 8}
+    options = SHORT | {
+        "teacher": conditional_checkpoint,
+        "dataset_name": image_folder,
+        "method": method,
+        "start_steps": 8,
+    }
     ddim_ext.distill(**options, output_dir=tmp_path / "one")
     run = launch_two(ROOT / "distill.py", *flags(**options | {"train_batch_size": 2}, output_dir=tmp_path / "two"))
     assert run.returncode == 0, run.stderr

@@ -86,7 +86,9 @@ def test_the_cache_follows_content_and_protocol(samples, dinov2, tmp_path, monke
 
 
 def test_shared_statistics_give_fid_alone(samples, image_folder, dinov2, tmp_path):
-    features = Dinov2(dinov2["feature_model"], torch.device("cpu"))(open_images(image_folder).batch(range(12), (3, 8, 8)))
+    features = Dinov2(dinov2["feature_model"], torch.device("cpu"))(
+        open_images(image_folder).batch(range(12), (3, 8, 8))
+    )
     np.savez(tmp_path / "stats.npz", mu=features.double().mean(0), sigma=features.double().T.cov())
     scores = ddim_ext.evaluate(samples, str(tmp_path / "stats.npz"), **dinov2)
     assert scores.fid == pytest.approx(ddim_ext.evaluate(samples, image_folder, **dinov2).fid, rel=1e-4)
@@ -97,7 +99,9 @@ def test_shared_statistics_give_fid_alone(samples, image_folder, dinov2, tmp_pat
             ddim_ext.evaluate(samples, str(tmp_path / "stats.npz"), **dinov2)
 
 
-def test_a_model_scores_as_its_saved_samples_do_in_one_process_or_two(checkpoint, image_folder, dinov2, tmp_path, capsys):
+def test_a_model_scores_as_its_saved_samples_do_in_one_process_or_two(
+    checkpoint, image_folder, dinov2, tmp_path, capsys
+):
     options = {"num_images": 7, "num_inference_steps": 2, "precision": "fp32", "batch_size": 1}
     ddim_ext.sample(checkpoint, **options, output_dir=tmp_path)
     scoring = ["--json", *flags(reference=image_folder, subset_size=6, **dinov2)]

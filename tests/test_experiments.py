@@ -112,7 +112,10 @@ def test_sweep_reports_each_cell_and_resumes(checkpoint, image_folder, dinov2, t
             (row["scheduler"], row["error"]) for row in rows
         ]
     assert all((tmp_path / name).stat().st_size for name in ("results.md", "plot.png", "pictures.png"))
-    assert ddim_ext.sweep(checkpoint, **options | {"schedulers": ("ode",), "num_inference_steps": (100,)}).rows[0]["error"] == 0
+    assert (
+        ddim_ext.sweep(checkpoint, **options | {"schedulers": ("ode",), "num_inference_steps": (100,)}).rows[0]["error"]
+        == 0
+    )
 
 
 def test_users_text_stays_text_in_tables():

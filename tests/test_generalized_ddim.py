@@ -82,7 +82,11 @@ def test_every_eta_keeps_the_marginals(eta):
 def test_posterior_at_eta_one_is_ddpms():
     scheduler, t = GeneralizedDDIMScheduler(eta=1), torch.tensor([100, 500])
     clean, sample = torch.randn(2, 2, 1)
-    beta, now, before = scheduler.betas[t, None], scheduler.alphas_cumprod[t, None], scheduler.alphas_cumprod[t - 1, None]
+    beta, now, before = (
+        scheduler.betas[t, None],
+        scheduler.alphas_cumprod[t, None],
+        scheduler.alphas_cumprod[t - 1, None],
+    )
     mean, variance = scheduler.posterior(clean, sample, t)
     expected = (before.sqrt() * beta * clean + (1 - beta).sqrt() * (1 - before) * sample) / (1 - now)
     torch.testing.assert_close(mean, expected)

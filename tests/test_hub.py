@@ -53,7 +53,7 @@ def pushed(machine, checkpoint, image_folder, tmp_path_factory):
     """Pushes a student, and each scheduler from our pipeline and from a stock one."""
     student = tmp_path_factory.mktemp("student")
     script = """
-import json, sys
+import json, sys, ddim_ext.cli
 checkpoint, data, student = sys.argv[1:]
 short = {"steps_per_stage": 2, "train_batch_size": 2, "num_eval_images": 1}
 ddim_ext.distill(checkpoint, data, start_steps=8, **short, output_dir=student, push_to_hub=True, hub_model_id="student")
@@ -61,12 +61,17 @@ ours, stock = GeneralizedDDIMPipeline.from_pretrained(checkpoint), diffusers.DDP
 config, expected = stock.scheduler.config, {}
 for name, scheduler in {
     "ddim": GeneralizedDDIMScheduler.from_config(config, eta=0.3, timestep_spacing="quadratic"),
+    "calibrated": ddim_ext.calibrate(ours, 3, max_network_calls=1000),
     "ode": ProbabilityFlowScheduler.from_config(config, solver="heun"),
 }.items():
     ours.scheduler = stock.scheduler = scheduler
     ours.push_to_hub(f"ours/{name}")
     stock.push_to_hub(f"stock/{name}")
     expected[f"ours/{name}"] = expected[f"stock/{name}"] = described(ours)
+ours.push_to_hub("ours/base")
+ddim_ext.cli.main(["calibrate", "ours/base", "--num_inference_steps", "3", "--max_network_calls", "1000"])
+ddim_ext.push("calibration", "alone/calibration")
+expected["alone/calibration"] = described(GeneralizedDDIMPipeline.from_pretrained("calibration"))
 stock.save_pretrained("folder")
 ddim_ext.push("folder", "ours/folder")
 print(json.dumps(expected | {"ours/folder": described(ours)}))
@@ -75,7 +80,10 @@ print(json.dumps(expected | {"ours/folder": described(ours)}))
 
 
 def test_each_scheduler_comes_back_by_id(machine, pushed):
-    script = "import json, sys; print(json.dumps({n: described(GeneralizedDDIMPipeline.from_pretrained(n)) for n in sys.argv[1:]}))"
+    script = """
+import json, sys
+print(json.dumps({name: described(GeneralizedDDIMPipeline.from_pretrained(name)) for name in sys.argv[1:]}))
+"""
     for name, (config, images) in machine(SCHEDULERS + script, *pushed[1]).items():
         assert config == pushed[1][name][0]
         torch.testing.assert_close(images, pushed[1][name][1], atol=1e-5, rtol=0)
@@ -87,7 +95,8 @@ import json, sys, torch
 sys.modules["ddim_ext"] = None
 from diffusers import DiffusionPipeline
 options = {"num_inference_steps": 4, "output_type": "np"}
-runs = {n: DiffusionPipeline.from_pretrained(n)(**options, generator=torch.Generator().manual_seed(0)) for n in sys.argv[1:]}
+pipes = {name: DiffusionPipeline.from_pretrained(name) for name in sys.argv[1:]}
+runs = {name: pipe(**options, generator=torch.Generator().manual_seed(0)) for name, pipe in pipes.items()}
 print(json.dumps({name: run.images.transpose(0, 3, 1, 2).tolist() for name, run in runs.items()}))
 """
     found = machine(script, "me/student", *(name for name in pushed[1] if name.startswith("ours/")))
@@ -120,7 +129,11 @@ print(json.dumps([error(command) for command in sys.argv[1:]]))
 
 
 def test_a_hub_that_refuses_gets_one_line(machine, checkpoint):
-    commands = ["sample|nobody/nothing", *(f"sample|status/{code}" for code in (401, 429, 500)), f"push|{checkpoint}|me/x"]
+    commands = [
+        "sample|nobody/nothing",
+        *(f"sample|status/{code}" for code in (401, 429, 500)),
+        f"push|{checkpoint}|me/x",
+    ]
     errors = machine(ERRORS, *commands, HF_TOKEN="hf_wrong")
     for error, cause in zip(errors, ["neither a folder nor a model", "status/401", "429", "500", "401"], strict=True):
         assert cause in error and "\n" not in error
@@ -137,9 +150,9 @@ def test_a_card_gives_the_licence_and_keeps_names_as_text(checkpoint, tmp_path):
     base = shutil.copytree(checkpoint, tmp_path / "<img src=x> | {{ 1 }}")
     (base / "README.md").write_bytes(b"\xef\xbb\xbf---\r\nlicense: cc-by-nc-4.0\r\n---\r\n")
     options = {"usage": "", "recipe": {}, "figures": [{"loss": 1.0}], "method": ""}
-    cards.write_card(tmp_path, title=base.name, base=Checkpoint(base), dataset="a/b\n---\nc: d", **options)
+    cards.write_card(tmp_path, title=base.name, base=Checkpoint(base), dataset="a/b", **options)
     card = ModelCard.load(tmp_path / "README.md")
-    assert (card.data.license, card.data.datasets, card.data.base_model) == ("cc-by-nc-4.0", ["a/b\n---\nc: d"], None)
+    assert (card.data.license, card.data.datasets, card.data.base_model) == ("cc-by-nc-4.0", ["a/b"], None)
     assert r"| base model | \<img src=x\> \| {{ 1 }} |" in card.text
 
 

@@ -50,6 +50,8 @@ def turned():
         ("16-bit.png", Image.fromarray(np.array(GREY).astype(np.uint16) * 257), {}, GREY),
         ("16-bit.tif", Image.fromarray(np.array(GREY).astype(">u2") * 257), {}, GREY),
         ("float.tif", Image.fromarray(np.array(GREY).astype(np.float32) / 255), {}, GREY),
+        ("float-255.tif", GREY.convert("F"), {}, GREY),
+        ("32-bit.tif", GREY.convert("I"), {}, GREY),
         ("lossless.webp", COLOUR, {"lossless": True}, COLOUR),
         ("really-a-png.jpg", COLOUR, {"format": "png"}, COLOUR),
     ],
@@ -67,7 +69,15 @@ def test_strays_are_skipped_and_no_name_drops_an_image(tmp_path):
     for name, image in zip(names, images, strict=True):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         image.save(tmp_path / name)
-    for stray in (".DS_Store", "._a.png", "notes.txt", "metadata.csv", "Thumbs.db", "__MACOSX/x.png", ".cache/y.png"):
+    for stray in (
+        ".DS_Store",
+        "._a.png",
+        "notes.txt",
+        "metadata.parquet",
+        "Thumbs.db",
+        "__MACOSX/x.png",
+        ".cache/y.png",
+    ):
         (tmp_path / stray).parent.mkdir(exist_ok=True)
         (tmp_path / stray).write_text("not an image")
     (tmp_path / "train" / "loop").symlink_to(tmp_path)
@@ -114,7 +124,11 @@ def test_parquet_splits_and_columns(tmp_path):
     assert torch.equal(all_pixels(tmp_path), torch.stack([pixels_of(image) for image in images[:3]]))
     assert open_images(tmp_path).labels("label") == [2, 0, 1]
     assert torch.equal(all_pixels(tmp_path, split="test", image_column="mask")[0], pixels_of(images[0]))
-    for options, cause in [({"split": "test"}, "image_column"), ({"split": "dev"}, "no split"), ({"image_column": "x"}, "'x'")]:
+    for options, cause in [
+        ({"split": "test"}, "image_column"),
+        ({"split": "dev"}, "no split"),
+        ({"image_column": "x"}, "'x'"),
+    ]:
         with pytest.raises(ValueError, match=cause):
             open_images(tmp_path, **options)
 

@@ -83,7 +83,9 @@ def test_zero_terminal_snr_is_solved(options, spacing):
 @pytest.mark.parametrize("prediction_type", ["sample", "v_prediction"])
 def test_prediction_types_agree(prediction_type):
     noise = torch.randn(2, 3, 8, 8, dtype=torch.float64)
-    found = solve(Mixture(prediction_type=prediction_type), ProbabilityFlowScheduler(prediction_type=prediction_type), noise, 8)
+    found = solve(
+        Mixture(prediction_type=prediction_type), ProbabilityFlowScheduler(prediction_type=prediction_type), noise, 8
+    )
     torch.testing.assert_close(found, solve(Mixture(), ProbabilityFlowScheduler(), noise, 8))
 
 

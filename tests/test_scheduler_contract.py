@@ -173,7 +173,8 @@ def test_a_bad_option_is_named(ours, options, message):
 
 
 @pytest.mark.parametrize(
-    "grid", [{"num_inference_steps": n} for n in (0, -1, 1001, 2.5)] + [{"timesteps": t} for t in ([], [1, 2], [5, 5], [1000])]
+    "grid",
+    [{"num_inference_steps": n} for n in (0, -1, 1001, 2.5)] + [{"timesteps": t} for t in ([], [1, 2], [5, 5], [1000])],
 )
 def test_a_bad_grid_is_refused(scheduler, grid):
     with pytest.raises(ValueError, match=next(iter(grid))):

@@ -92,7 +92,13 @@ def test_kill_9_then_the_same_command_gives_an_unbroken_runs_weights(image_folde
     options = {"model": tmp_path / "base", "max_train_steps": 40, "train_batch_size": 5, "checkpointing_steps": 3}
     ddim_ext.train(image_folder, **options, output_dir=tmp_path / "unbroken")
     folder = tmp_path / "broken"
-    command = [sys.executable, "-m", "ddim_ext", "train", *flags(dataset_name=image_folder, **options, output_dir=folder)]
+    command = [
+        sys.executable,
+        "-m",
+        "ddim_ext",
+        "train",
+        *flags(dataset_name=image_folder, **options, output_dir=folder),
+    ]
     for sign, delay in [("previews/*6.png", random.Random(0).random() / 20), (".checkpoint.pt.*", 0)]:
         process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         while process.poll() is None and not any(folder.glob(sign)):

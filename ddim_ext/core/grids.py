@@ -28,11 +28,7 @@ def spaced_timesteps(spacing: str, count: int, sigma_bars: Tensor, offset: int =
         positions = (steps.flip(0) ** 2 * (0.8 * total) / (count - 1) ** 2).floor()
     else:
         low, high = _finite_range(sigma_bars)
-        share = steps / (count - 1)
-        if spacing == "karras":
-            wanted = ((1 - share) * high ** (1 / _KARRAS_RHO) + share * low ** (1 / _KARRAS_RHO)) ** _KARRAS_RHO
-        else:
-            wanted = high * (low / high) ** share
+        wanted = _karras(count, high, low) if spacing == "karras" else high * (low / high) ** (steps / (count - 1))
         positions = timesteps_at(wanted, sigma_bars)
     return distinct(positions.round().long(), total)
 
@@ -41,18 +37,31 @@ def _tuned_timesteps(count: int, sigma_bars: Tensor) -> Tensor:
     """The ends move outward as calls are added. With few, one at either extreme is wasted: x̂₀ barely changes there."""
     scale = 5 / count
     top = 60 / scale**0.5
-    # A schedule that stops short of that top leaves calls to spend at the bottom.
-    bottom = 0.3 * scale**1.8 * min(1, _finite_range(sigma_bars)[1] / top) ** 0.5
-    return warped_timesteps(count, top, bottom, min(0.5, max(0.17, 0.42 * scale**0.6)), sigma_bars=sigma_bars)
+    # Where the schedule stops short of that top, x̂₀ is already changing at the first call. The grid
+    # then reaches lower, and leans towards Karras's, whose first steps are shorter.
+    reach = min(1, _finite_range(sigma_bars)[1] / top)
+    bottom, power = 0.3 * scale**1.8 * reach**0.5, min(0.5, max(0.17, 0.42 * scale**0.6))
+    return warped_timesteps(count, top, bottom, power, sigma_bars=sigma_bars, karras_share=1 - reach)
 
 
-def warped_timesteps(count: int, top: float, bottom: float, power: float, *, sigma_bars: Tensor) -> Tensor:
+def warped_timesteps(
+    count: int, top: float, bottom: float, power: float, *, sigma_bars: Tensor, karras_share: float = 0
+) -> Tensor:
     """From σ̄ = `top` to `bottom`, as far as the schedule reaches, evenly spaced in this `power` of −log ᾱ."""
     low, high = _finite_range(sigma_bars)
     top = min(high, max(low, top))
-    first, last = np.log1p(np.square([top, max(low, min(top / 8, bottom))])) ** power
+    bottom = max(low, min(top / 8, bottom))
+    first, last = np.log1p(np.square([top, bottom])) ** power
     wanted = (torch.linspace(first, last, count, dtype=torch.float64) ** (1 / power)).expm1().sqrt()
+    wanted = wanted ** (1 - karras_share) * _karras(count, top, bottom) ** karras_share
     return distinct(timesteps_at(wanted, sigma_bars).round().long(), len(sigma_bars))
+
+
+def _karras(count: int, top: float, bottom: float) -> Tensor:
+    """Karras et al., arXiv 2206.00364, equation 5."""
+    return (
+        torch.linspace(top ** (1 / _KARRAS_RHO), bottom ** (1 / _KARRAS_RHO), count, dtype=torch.float64) ** _KARRAS_RHO
+    )
 
 
 def _finite_range(sigma_bars: Tensor) -> tuple[float, float]:

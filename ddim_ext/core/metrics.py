@@ -48,7 +48,9 @@ def kernel_distance(samples: Tensor, reference: Tensor) -> tuple[float, float]:
         return sums / (len(columns) - same)
 
     # Each image's share of the statistic. Their spread gives the variance of a U-statistic.
-    shares = [mean_kernel(a, a, True) - mean_kernel(a, b, False) for a, b in ((samples, reference), (reference, samples))]
+    shares = [
+        mean_kernel(a, a, True) - mean_kernel(a, b, False) for a, b in ((samples, reference), (reference, samples))
+    ]
     variance = 4 * (shares[0].var() / len(samples) + shares[1].var() / len(reference))
     return (shares[0].mean() + shares[1].mean()).item(), variance.sqrt().item()
 

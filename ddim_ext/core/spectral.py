@@ -32,7 +32,9 @@ class Basis:
         return cls(colours, _dct(height), _dct(width), bands)
 
     def beside(self, sample: Tensor) -> "Basis":
-        return Basis(self.colours.to(sample), self.rows.to(sample), self.columns.to(sample), self.bands.to(sample.device))
+        return Basis(
+            self.colours.to(sample), self.rows.to(sample), self.columns.to(sample), self.bands.to(sample.device)
+        )
 
     def analyse(self, images: Tensor) -> Tensor:
         return self.colours @ (self.rows @ images @ self.columns.T).flatten(2)

@@ -24,7 +24,9 @@ class CalibrateResult:
     figures: list[dict[str, Any]]
 
     def __str__(self) -> str:
-        return f"{reports.markdown_table(self.figures)}\nSample with `ddim-ext sample {shlex.quote(str(self.output_dir))}`"
+        return (
+            f"{reports.markdown_table(self.figures)}\nSample with `ddim-ext sample {shlex.quote(str(self.output_dir))}`"
+        )
 
 
 @job(CalibrateOptions)
@@ -51,7 +53,9 @@ def calibrate(options: CalibrateOptions) -> CalibrateResult:
         for steps in counts:
             rows |= {f"calibrated, {steps} calls": (scheduler, steps), f"ODE, {steps} calls": (ode, steps)}
         shown = {name: sampler.variant(pipe.unet, *row).gathered(processes, _PICTURES) for name, row in rows.items()}
-        write_image(folder / cards.CARD_PICTURE, reports.labelled_rows({k: pixels.quantize(v) for k, v in shown.items()}))
+        write_image(
+            folder / cards.CARD_PICTURE, reports.labelled_rows({k: pixels.quantize(v) for k, v in shown.items()})
+        )
         cards.write_card(
             folder,
             title=f"Sampler calibrated to {cards.public_name(base.name)}",

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
-from ddim_ext.checkpoints import Checkpoint
+from ddim_ext.checkpoints import Checkpoint, is_hub_id
 from ddim_ext.jobs.reports import markdown_table, markdown_text
 from ddim_ext.jobs.storage import write_text
 
@@ -18,13 +18,14 @@ CARD_PICTURE = "samples.png"
 
 def public_name(source: str | Path) -> str:
     """A Hub id whole, or the last part of a local path."""
-    path = Path(source).expanduser()
-    return path.resolve().name if path.exists() else str(source)
+    return str(source) if is_hub_id(source) else Path(source).expanduser().resolve().name
 
 
 def usage_snippet(steps: int, conditional: bool, plain: bool) -> str:
     """`plain` asks for diffusers alone, whose pipelines cannot pass a class label."""
-    module, name = ("diffusers", "DiffusionPipeline") if plain and not conditional else ("ddim_ext", "GeneralizedDDIMPipeline")
+    module, name = (
+        ("diffusers", "DiffusionPipeline") if plain and not conditional else ("ddim_ext", "GeneralizedDDIMPipeline")
+    )
     labels = ", class_labels=0" if conditional else ""
     return (
         f"from {module} import {name}\n\npipe = {name}.{THIS_FOLDER}\n"
@@ -51,7 +52,7 @@ def write_card(
         tags=["ddim-ext"],
         license=licence,
         base_model=base.name if base and not base.is_local else None,
-        datasets=[dataset] if dataset and not Path(dataset).expanduser().exists() else None,
+        datasets=[dataset] if dataset and is_hub_id(dataset) else None,
     )
     origin = {
         "base model": base and public_name(base.name),
@@ -72,7 +73,9 @@ def write_card(
 
 def _licence_of(base: Checkpoint | None) -> str | None:
     try:
-        licence = base and ModelCard((base.folder / "README.md").read_text("utf-8-sig"), ignore_metadata_errors=True).data.get("license")
+        licence = base and ModelCard(
+            (base.folder / "README.md").read_text("utf-8-sig"), ignore_metadata_errors=True
+        ).data.get("license")
     except (OSError, ValueError, yaml.YAMLError):
         return None
     return licence if isinstance(licence, str) else None

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-
 from diffusers import UNet2DModel
 from PIL import Image
 from torch import Tensor
@@ -67,8 +66,10 @@ class _Distillation:
             "steps_per_stage": options.steps_per_stage,
             "top_timestep": len(self.schedulers[0]) - 1,
         }
-        self.settings = {"job": "distill", "weights": fingerprint(self.teacher.pipe.unet)}
-        self.settings |= {key: self.ddim.config[key] for key in MODEL_KEYS} | {"num_eval_images": options.num_eval_images}
+        self.settings: dict[str, Any] = {"job": "distill", "weights": fingerprint(self.teacher.pipe.unet)}
+        self.settings |= {key: self.ddim.config[key] for key in MODEL_KEYS} | {
+            "num_eval_images": options.num_eval_images
+        }
         if self.halves:
             images = open_images(str(options.dataset_name), options.image_column, options.split)
             survey = images.survey()
@@ -90,18 +91,22 @@ class _Distillation:
                 previous, finished[stage.name] = stage, results.read_report(stage)
             figures = [report["figures"] for report in finished.values()]
             if processes.is_main and not (folder / results.REPORT_FILE).exists():
-                self._publish(folder, Checkpoint(stage).load_unet(), scheduler, figures, Image.open(stage / cards.CARD_PICTURE))
+                self._publish(
+                    folder, Checkpoint(stage).load_unet(), scheduler, figures, Image.open(stage / cards.CARD_PICTURE)
+                )
                 results.write_loss_plot(folder, {name: report["losses"] for name, report in finished.items()})
                 results.write_report(folder, figures=figures)
                 shutil.rmtree(folder / "paths", ignore_errors=True)
-        return results.TrainingResult(folder, figures, self.trainer.pushed and self.trainer.pushed.url)
+        return results.TrainingResult(folder, figures, self.trainer.pushed_url)
 
     def _run_stage(
         self, folder: Path, stage: Path, scheduler: GeneralizedDDIMScheduler, previous: Path | None, converged: Tensor
     ) -> None:
         objective = self._objective(folder, scheduler, previous)
         preview = partial(results.write_preview, folder, stage.name, self.student, scheduler, self.trainer.precision)
-        losses = self.trainer.fit(stage.name, objective, self.options.steps_per_stage, preview)
+        # A student of many steps starts close to its target, and a full rate would only shake it.
+        rate_share = min(1, 2 / scheduler.config.distilled_steps) ** 0.5 if self.halves else 1
+        losses = self.trainer.fit(stage.name, objective, self.options.steps_per_stage, preview, rate_share)
         figures, picture = self._measure(scheduler, converged)
         if self.processes.is_main:
             stage.mkdir(parents=True, exist_ok=True)
@@ -114,7 +119,9 @@ class _Distillation:
         if not self.halves:
             scheduler.set_timesteps(self.options.target_steps)
             count = self.recipe["num_paths"]
-            return Trajectory(TeacherPaths(folder / "paths", self.teacher, scheduler.timesteps, count, self.processes), scheduler)
+            return Trajectory(
+                TeacherPaths(folder / "paths", self.teacher, scheduler.timesteps, count, self.processes), scheduler
+            )
         if previous is None:
             return Halving(self.images, self.teacher.pipe.network, scheduler, whole=self.ddim)
         # From the saved stage, so that a resumed run and an unbroken one start alike.
@@ -128,9 +135,18 @@ class _Distillation:
             self.teacher.variant(unet, sampler, steps).gathered(self.processes, len(converged), _HELD_OUT)
             for unet, sampler in ((self.student, scheduler), (self.teacher.pipe.unet, self.ddim))
         )
-        errors = {"student error": 2 * pixel_error(student, converged), "teacher error": 2 * pixel_error(teacher, converged)}
-        rows = {"teacher, converged": converged, f"student, {steps} steps": student, f"teacher, {steps} DDIM steps": teacher}
-        return {"steps": steps, **errors}, reports.labelled_rows({k: pixels.quantize(v[:_PICTURES]) for k, v in rows.items()})
+        errors = {
+            "student error": 2 * pixel_error(student, converged),
+            "teacher error": 2 * pixel_error(teacher, converged),
+        }
+        rows = {
+            "teacher, converged": converged,
+            f"student, {steps} steps": student,
+            f"teacher, {steps} DDIM steps": teacher,
+        }
+        return {"steps": steps, **errors}, reports.labelled_rows(
+            {k: pixels.quantize(v[:_PICTURES]) for k, v in rows.items()}
+        )
 
     def _publish(
         self, folder: Path, unet: UNet2DModel, scheduler: Any, figures: list[dict[str, Any]], picture: Image.Image
@@ -147,7 +163,7 @@ class _Distillation:
             recipe=self.recipe | self.trainer.recipe,
             figures=figures,
             method=(
-                f"Error is the RMSE on [−1, 1] to the teacher's converged images, averaged over {options.num_eval_images} "
+                f"Error is the RMSE on [−1, 1] to the teacher's converged images, over {options.num_eval_images} "
                 "held-out noises. The teacher's is that of its DDIM on a trailing grid, at the same step count."
             ),
         )

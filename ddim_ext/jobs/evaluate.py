@@ -32,7 +32,9 @@ def evaluate(options: EvaluateOptions) -> Scores:
     scorer = Scorer(options.reference, options, processes)
     made = sampler.images(processes.share(range(count)))
     scores = scorer.score(((indices, pixels.quantize(batch)) for indices, batch in made), count)
-    return replace(scores, protocol=scores.protocol | {"sampler": sampler.model_settings() | sampler.sampler_settings()})
+    return replace(
+        scores, protocol=scores.protocol | {"sampler": sampler.model_settings() | sampler.sampler_settings()}
+    )
 
 
 def _is_model(source: str) -> bool:

@@ -124,7 +124,9 @@ class _Rows(ImageSet):
         import datasets
 
         def holds_images(feature: Any) -> bool:
-            return isinstance(feature, datasets.Image) or (isinstance(feature, dict) and set(feature) == {"bytes", "path"})
+            return isinstance(feature, datasets.Image) or (
+                isinstance(feature, dict) and set(feature) == {"bytes", "path"}
+            )
 
         found = [name for name, feature in dataset.features.items() if holds_images(feature)]
         if column is None and len(found) == 1:
@@ -160,7 +162,7 @@ def open_images(source: str | Path, image_column: str | None = None, split: str 
         images: ImageSet = _Rows(str(source), _hub_split(str(source), split), image_column)
     else:
         files = _visible_files(path) if path.is_dir() else [path]
-        if tables := [file for file in files if file.suffix.lower() == ".parquet"]:
+        if tables := [file for file in files if file.suffix.lower() == ".parquet" and file.stem != "metadata"]:
             images = _Rows(str(source), _parquet_split(path, tables, split), image_column)
         else:
             files = [file for file in files if file.suffix.lower() in _SUFFIXES or file == path]
@@ -184,7 +186,9 @@ def _visible_files(root: Path) -> list[Path]:
         subfolders[:] = [
             name
             for name in subfolders
-            if not name.startswith(".") and name not in ("__MACOSX", "@eaDir") and Path(folder, name).resolve() not in seen
+            if not name.startswith(".")
+            and name not in ("__MACOSX", "@eaDir")
+            and Path(folder, name).resolve() not in seen
         ]
         files += [Path(folder, name) for name in names if not name.startswith(".")]
     # macOS spells accents in another normal form, which would change the order.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -35,7 +36,8 @@ class Likelihood:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.3f}"
         return (
             f"{self.bits_per_dim:.3f}{error} bits/dim = prior {self.prior:.5f} + denoising {self.denoising:.3f} "
-            f"+ reconstruction {self.reconstruction:.3f} ({self.num_images} images, {self.num_timesteps} timesteps each)"
+            f"+ reconstruction {self.reconstruction:.3f} "
+            f"({self.num_images} images, {self.num_timesteps} timesteps each)"
         )
 
 
@@ -47,12 +49,14 @@ def likelihood(options: LikelihoodOptions) -> Likelihood:
     sampler = Sampler(options.model, options, processes.device)
     pipe = sampler.pipe
     labels = torch.tensor(images.labels(options.label_column)) if pipe.num_classes else None
-    scheduler = GeneralizedDDIMScheduler.from_config(sampler.model_config, eta=0, sigma_hat=False, set_alpha_to_one=True)
+    scheduler = GeneralizedDDIMScheduler.from_config(
+        sampler.model_config, eta=0, sigma_hat=False, set_alpha_to_one=True
+    )
     calls = min(options.num_timesteps or len(scheduler), len(scheduler))
     chosen = np.random.default_rng(options.seed).permutation(len(images))[: options.num_images].tolist()
 
     def measure(indices: Sequence[int]) -> Tensor:
-        clean = pipe.to_samples(images.batch(indices, pipe.image_shape).double()  / 255)
+        clean = pipe.to_samples(images.batch(indices, pipe.image_shape).double() / 255)
         classes = pipe.checked_labels(None if labels is None else labels[list(indices)], len(indices))
         generators = generators_for(options.seed, indices, "likelihood")
         return bound_terms(pipe.network, scheduler, clean, calls, generators, classes, processes.device)
@@ -90,7 +94,7 @@ def bound_terms(
 
     terms = torch.zeros(len(clean), 3, dtype=torch.float64)
     terms[:, 0] = bound.gaussian_kl(top.alpha * clean, top.sigma**2, torch.ones(()))
-    for low, high in zip(edges, edges[1:], strict=False):
+    for low, high in pairwise(edges):
         timesteps = torch.cat([torch.randint(low, high, (1,), generator=each) for each in generators])
         noisy = scheduler.add_noise(clean, draw_noise(generators, clean.shape[1:]), timesteps)
         output = network(noisy.float().to(device), timesteps.to(device), labels).cpu().double()

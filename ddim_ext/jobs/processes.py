@@ -27,9 +27,15 @@ class Processes:
         self.device = pick_device(device)
         self.index, self.count = 0, 1
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            self._state = PartialState(cpu=device == "cpu" or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true")
+            self._state = PartialState(
+                cpu=device == "cpu" or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+            )
             require_synchronised(self._state)
-            self.device, self.index, self.count = self._state.device, self._state.process_index, self._state.num_processes
+            self.device, self.index, self.count = (
+                self._state.device,
+                self._state.process_index,
+                self._state.num_processes,
+            )
         self.is_main = self.index == 0
 
     def share(self, indices: Sequence[int]) -> Sequence[int]:

@@ -59,7 +59,9 @@ def write_plot(path: Path, x_label: str, panels: Mapping[str, Curves], log_x: bo
             axis.set_major_formatter(StrMethodFormatter("{x:g}"))
             axis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(panels), fontsize=8)
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(panels), fontsize=8
+    )
     with atomic(path) as partial:
         figure.savefig(partial, format="png", dpi=100)
 

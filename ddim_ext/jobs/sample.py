@@ -40,7 +40,9 @@ def sample(options: SampleOptions) -> SampleResult:
     with run_folder(options.output_dir, processes, settings, {"model": options.model}) as folder:
         written = {int(path.stem) for path in folder.glob("[0-9]" * 6 + ".png")}
         if written and max(written) >= options.num_images:
-            raise ValueError(f"{folder} holds a run of more than {options.num_images} images; choose another output_dir")
+            raise ValueError(
+                f"{folder} holds a run of more than {options.num_images} images; choose another output_dir"
+            )
         missing = [index for index in range(options.num_images) if index not in written]
         processes.wait()  # everyone lists the folder before anyone adds to it
 

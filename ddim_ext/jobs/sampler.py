@@ -36,7 +36,9 @@ class Sampler:
         self.steps = step_count(scheduler, sampling.num_inference_steps)
         self.class_label = sampling.class_label
 
-        self.pipe = _quiet_pipeline(self.checkpoint.weights_source().load_unet(), scheduler, options.precision).to(device)
+        self.pipe = quiet_pipeline(self.checkpoint.weights_source().load_unet(), scheduler, options.precision).to(
+            device
+        )
         self.pipe.checked_labels(self.labels([0]), 1)
         self.batch_size = options.batch_size or default_batch_size(device, self.pipe.image_shape)
         self.use(scheduler, self.steps)
@@ -49,12 +51,12 @@ class Sampler:
     def use(self, scheduler: Any, steps: int) -> None:
         self.pipe.scheduler, self.steps = scheduler, step_count(scheduler, steps)
         self.calls = call_count(scheduler, self.steps)
-        self.pipe.check_calibration()
+        self.pipe.checked_network()
 
     def variant(self, unet: Any, scheduler: Any, steps: int, precision: str | None = None) -> "Sampler":
         """A sampler of the same noises and labels, with another network or scheduler."""
         other = copy.copy(self)
-        other.pipe = _quiet_pipeline(unet, scheduler, precision or self.pipe.precision)
+        other.pipe = quiet_pipeline(unet, scheduler, precision or self.pipe.precision)
         other.use(scheduler, steps)
         return other
 
@@ -66,7 +68,9 @@ class Sampler:
 
     def sampler_settings(self) -> dict[str, Any]:
         scheduler = self.pipe.scheduler
-        accepted = scheduler.config if isinstance(scheduler, BaseScheduler) else inspect.signature(type(scheduler)).parameters
+        accepted = (
+            scheduler.config if isinstance(scheduler, BaseScheduler) else inspect.signature(type(scheduler)).parameters
+        )
         return {
             "scheduler": type(scheduler).__name__,
             "num_inference_steps": self.steps,
@@ -120,7 +124,9 @@ class Sampler:
     def gathered(self, processes: Processes, count: int, purpose: str = "sample") -> Tensor:
         """The first `count` images, made by all the processes together."""
         images = torch.zeros(count, *self.pipe.image_shape)
-        with processes.progress(f"{self.calls} calls", total=len(processes.share(range(count))), unit="image", leave=False) as bar:
+        with processes.progress(
+            f"{self.calls} calls", total=len(processes.share(range(count))), unit="image", leave=False
+        ) as bar:
             for indices, batch in self.images(processes.share(range(count)), purpose):
                 images[list(indices)] = batch.cpu()
                 bar.update(len(indices))
@@ -136,7 +142,7 @@ class Sampler:
         return cached_tensors(folder / "converged.safetensors", processes, solve)[0]["images"]
 
 
-def _quiet_pipeline(unet: Any, scheduler: Any, precision: str) -> GeneralizedDDIMPipeline:
+def quiet_pipeline(unet: Any, scheduler: Any, precision: str) -> GeneralizedDDIMPipeline:
     pipe = GeneralizedDDIMPipeline(unet, scheduler)
     pipe.precision = precision
     pipe.set_progress_bar_config(disable=True)

@@ -21,7 +21,6 @@ from ddim_ext.jobs.processes import Processes
 Stored = tuple[dict[str, Tensor], dict[str, Any]]
 
 
-
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A hidden path to write, which becomes `path` only once it is whole."""
@@ -92,7 +91,9 @@ def run_folder(
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(folder / ".lock", timeout=0))
             except Timeout:
-                raise ValueError(f"another job is writing to {folder}; wait for it, or choose another output_dir") from None
+                raise ValueError(
+                    f"another job is writing to {folder}; wait for it, or choose another output_dir"
+                ) from None
             except OSError as error:
                 raise OSError(f"cannot write to {folder}: {error.strerror}") from error
             _check_claim(folder, settings)  # again, now that no one else can change it

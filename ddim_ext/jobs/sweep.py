@@ -78,9 +78,7 @@ def sweep(options: SweepOptions) -> SweepResult:
     return SweepResult(folder, rows)
 
 
-def _measure(
-    sampler: Sampler, processes: Processes, scorer: Scorer | None, converged: Tensor, count: int
-) -> Stored:
+def _measure(sampler: Sampler, processes: Processes, scorer: Scorer | None, converged: Tensor, count: int) -> Stored:
     compared, seconds = torch.zeros_like(converged), torch.zeros((), dtype=torch.float64)
 
     def batches() -> Iterator[tuple[Sequence[int], Tensor]]:

@@ -41,7 +41,7 @@ def train(options: TrainOptions) -> results.TrainingResult:
     unet = base.load_unet() if base else _new_unet(images, survey, options)
     if unet.config.out_channels != unet.config.in_channels:
         raise ValueError(f"{options.model} also predicts a variance, which DDPM's loss would leave untrained")
-    kind = {"prediction_type": options.prediction_type} if options.prediction_type else {}
+    kind: dict[str, Any] = {"prediction_type": options.prediction_type} if options.prediction_type else {}
     ode = ProbabilityFlowScheduler.from_config(base.scheduler_config() if base else _NEW_SCHEDULE, **kind)
     forward = GeneralizedDDIMScheduler.from_config(ode.config)
     objective = Denoising(TrainingImages(images, survey.channels, unet.config, options), forward)
@@ -64,7 +64,9 @@ def train(options: TrainOptions) -> results.TrainingResult:
                     title=f"DDPM trained on {cards.public_name(options.dataset_name)}",
                     base=base,
                     dataset=options.dataset_name,
-                    usage=cards.usage_snippet(min(DEFAULT_STEPS, len(ode)), bool(unet.config.num_class_embeds), plain=False),
+                    usage=cards.usage_snippet(
+                        min(DEFAULT_STEPS, len(ode)), bool(unet.config.num_class_embeds), plain=False
+                    ),
                     recipe={"parameters": unet.num_parameters(), "images": len(images), **recipe, **trainer.recipe},
                     figures=[figures],
                     method="The loss is the mean squared error over the last hundredth of training.",
@@ -72,7 +74,7 @@ def train(options: TrainOptions) -> results.TrainingResult:
                 results.write_report(folder, figures=figures, losses=curve)
             processes.wait()
     figures = results.read_report(folder)["figures"]
-    return results.TrainingResult(folder, [figures], trainer.pushed and trainer.pushed.url)
+    return results.TrainingResult(folder, [figures], trainer.pushed_url)
 
 
 def _new_unet(images: ImageSet, survey: Survey, options: TrainOptions) -> Any:

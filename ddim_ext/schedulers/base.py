@@ -175,7 +175,7 @@ class BaseScheduler(SchedulerMixin, ConfigMixin):
         self.alphas = 1 - self.betas
         # Rounded as stock rounds it, since that is what the network was trained on.
         alpha_bar = torch.cumprod(1 - betas, dim=0).double()
-        alpha_bar = alpha_bar.where((0 < alpha_bar) & (alpha_bar < 1), torch.cumprod(1 - betas.double(), dim=0))
+        alpha_bar = alpha_bar.where((alpha_bar > 0) & (alpha_bar < 1), torch.cumprod(1 - betas.double(), dim=0))
         self.alphas_cumprod = alpha_bar.float()
         if alpha_bar[-1] == 0 and config.prediction_type == "epsilon":
             raise ValueError(
@@ -280,7 +280,9 @@ class BaseScheduler(SchedulerMixin, ConfigMixin):
         """The sample in working precision, and x̂₀ clipped as configured."""
         if model_output.shape != sample.shape:
             if model_output.shape != (len(sample), 2 * sample.shape[1], *sample.shape[2:]):
-                raise ValueError(f"a model output of shape {tuple(model_output.shape)} cannot step {tuple(sample.shape)}")
+                raise ValueError(
+                    f"a model output of shape {tuple(model_output.shape)} cannot step {tuple(sample.shape)}"
+                )
             model_output = model_output[:, : sample.shape[1]]
         if sample.dtype.itemsize < 4:
             sample = sample.float()

@@ -19,7 +19,9 @@ _HOW = "calibrate(pipe, num_inference_steps={0}), or `ddim-ext calibrate MODEL -
 def pack_updates(colours: Tensor, updates: Sequence[Update]) -> str:
     """As text, because a scheduler is its config: that alone goes through every stock save, push and swap."""
     tensors = {f"{k}.{name}": each for k, update in enumerate(updates) for name, each in vars(update).items()}
-    kept = {name: each.contiguous().clone() for name, each in (tensors | {"colours": colours}).items() if each is not None}
+    kept = {
+        name: each.contiguous().clone() for name, each in (tensors | {"colours": colours}).items() if each is not None
+    }
     return base64.b64encode(safetensors.torch.save(kept)).decode()
 
 
@@ -80,7 +82,9 @@ class CalibratedScheduler(MultistepScheduler):
     def report(self) -> list[dict[str, Any]]:
         """For each step count, this scheduler's error and the default ODE solver's, on noises that were not fitted."""
         entries = {steps: self.config.calibrations[str(steps)] for steps in self.step_counts}
-        return [{"calls": steps, "error": each["error"], "ode_error": each["ode_error"]} for steps, each in entries.items()]
+        return [
+            {"calls": steps, "error": each["error"], "ode_error": each["ode_error"]} for steps, each in entries.items()
+        ]
 
     def set_timesteps(self, num_inference_steps: int, device: str | torch.device | None = None) -> None:
         if num_inference_steps not in self._fits:

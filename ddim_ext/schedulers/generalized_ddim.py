@@ -135,7 +135,11 @@ class GeneralizedDDIMScheduler(BaseScheduler):
             if variance_noise is None:
                 variance_noise = randn_tensor(sample.shape, generator, sample.device, sample.dtype)
             terms.append(variance_noise)
-            if config.variance_type in LEARNED_VARIANCES and not config.sigma_hat and model_output.shape != sample.shape:
+            if (
+                config.variance_type in LEARNED_VARIANCES
+                and not config.sigma_hat
+                and model_output.shape != sample.shape
+            ):
                 small, large, scale = (torch.as_tensor(value, dtype=state.dtype) for value in row[5:])
                 spread = model_output[:, sample.shape[1] :].to(state.dtype)
                 row = [*row[:4], scale * process.learned_variance(config.variance_type, spread, small, large).sqrt()]
@@ -156,7 +160,9 @@ class GeneralizedDDIMScheduler(BaseScheduler):
         eta = self.config.eta if eta is None else eta
         checks.number("eta", eta, 0, 1)
         start = self.level_at(timestep)
-        end: Level = self.level_at(self._next[torch.as_tensor(timestep).cpu()] if prev_timestep is None else prev_timestep)
+        end: Level = self.level_at(
+            self._next[torch.as_tensor(timestep).cpu()] if prev_timestep is None else prev_timestep
+        )
         if (end.sigma > start.sigma).any():
             raise ValueError("prev_timestep must not be above timestep")
         noisy_weight, clean_weight, std = (process.per_sample(v, sample) for v in process.posterior(start, end, eta))

@@ -78,7 +78,11 @@ class ProbabilityFlowScheduler(MultistepScheduler):
             wanted = wanted[:-1]
         low, high = self.sigma_bars[self.sigma_bars.isfinite()][[0, -1]]
         # The margin admits published grids, whose ends are rounded.
-        if not len(wanted) or not ((wanted >= 0.98 * low) & (wanted <= 1.02 * high)).all() or (wanted.diff() >= 0).any():
+        if (
+            not len(wanted)
+            or not ((wanted >= 0.98 * low) & (wanted <= 1.02 * high)).all()
+            or (wanted.diff() >= 0).any()
+        ):
             raise ValueError(f"sigmas must fall strictly, between {high:.5g} and {low:.5g}; got {wanted.tolist()}")
         timesteps = grids.timesteps_at(wanted, self.sigma_bars)
         # Learned time embeddings take whole timesteps only, so rounding error must not make them fractional.

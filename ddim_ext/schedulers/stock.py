@@ -18,7 +18,9 @@ _COMMON_SCHEDULES = ("linear", "scaled_linear", "squaredcos_cap_v2")
 def nearest_stock_pipeline(unet: Any, scheduler: Any) -> Any:
     """A stock pipeline whose scheduler config also records ours, for `GeneralizedDDIMPipeline` to restore."""
     unet = copy.copy(unet)
-    unet._internal_dict = FrozenDict({key: value for key, value in unet.config.items() if key != "_name_or_path"})  # a local path
+    unet._internal_dict = FrozenDict(
+        {key: value for key, value in unet.config.items() if key != "_name_or_path"}
+    )  # a local path
     stock = _nearest_stock_scheduler(scheduler) if isinstance(scheduler, BaseScheduler) else scheduler
     if isinstance(stock, diffusers.ScoreSdeVeScheduler):
         return diffusers.ScoreSdeVePipeline(unet, stock)

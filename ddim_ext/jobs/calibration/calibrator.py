@@ -1,15 +1,15 @@
 """`calibrate`: spends a budget of network calls on paths, a grid search, the fit and its check."""
 
 import math
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from ddim_ext import checks
-from ddim_ext.checkpoints import HALF_DTYPES, fingerprint
+from ddim_ext.checkpoints import HALF_DTYPES, fingerprint, is_hub_id
 from ddim_ext.core import spectral
 from ddim_ext.core.metrics import pixel_error
 from ddim_ext.core.noise import draw_noise, generators_for
@@ -50,7 +50,7 @@ def calibrate(
     """
     ode = ProbabilityFlowScheduler.default_for(pipe.scheduler.config)
     counts = list(num_inference_steps) if isinstance(num_inference_steps, Sequence) else [num_inference_steps]
-    for steps in counts or [None]:
+    for steps in counts or [0]:
         checks.whole_number("num_inference_steps", steps, 1, min(MAX_CALIBRATED_STEPS, len(ode) - 1))
     checks.whole_number("max_network_calls", max_network_calls, 1)
     if pipe.scheduler.config.get("distilled_steps"):
@@ -58,18 +58,21 @@ def calibrate(
     counts = sorted(set(counts))
 
     quiet = getattr(pipe, "_progress_bar_config", {}).get("disable", False)
-    spent: list[int] = []
     with tqdm(desc="calibrating", total=max_network_calls, unit="call", disable=quiet, mininterval=1) as bar:
-        probe = Probe(pipe, ode, pipeline_keywords, lambda calls: (spent.append(calls), bar.update(calls)))
+        probe = Probe(pipe, ode, pipeline_keywords, bar.update)
         path_calls = min(len(ode), max(24, math.ceil(3.6 * counts[-1])))
-        total, checked, searched = _noise_counts(probe, counts, path_calls, max_network_calls - sum(spent))
+        total, checked, searched = _noise_counts(probe, counts, path_calls, max_network_calls - probe.spent)
         noise = draw_noise(generators_for(seed, range(total), "calibration"), probe.shape)
         paths = Paths.solve(probe, ode, noise, path_calls)
         fitter, fitted = Fitter(probe, ode, paths, total - checked), total - checked
 
         calibrations = {}
         for index, steps in enumerate(counts):
-            left = max_network_calls - sum(spent) - sum(counts[index:]) * (probe.call_cost(total) + probe.call_cost(checked))
+            left = (
+                max_network_calls
+                - probe.spent
+                - sum(counts[index:]) * (probe.call_cost(total) + probe.call_cost(checked))
+            )
             grid = fitter.search_grid(steps, searched, left // (sum(counts[index:]) * probe.call_cost(searched)))
             updates, images = fitter.fit(grid, total)
             error = pixel_error(images[fitted:], paths.images[fitted:])
@@ -78,8 +81,14 @@ def calibrate(
             if not error < ode_error:
                 grid, updates, error = ode.grid, _updates_of(ode, probe.shape[0]), ode_error
             packed = pack_updates(fitter.colours, updates)
-            calibrations[str(steps)] = {"timesteps": grid.tolist(), "error": error, "ode_error": ode_error, "updates": packed}
-            bar.write(f"{steps} calls: error {error:.4f}, against {ode_error:.4f} for the default ODE solver", bar.fp) if not quiet else None
+            calibrations[str(steps)] = {
+                "timesteps": grid.tolist(),
+                "error": error,
+                "ode_error": ode_error,
+                "updates": packed,
+            }
+            if not quiet:
+                bar.write(f"{steps} calls: error {error:.4f}; the default ODE solver's is {ode_error:.4f}", sys.stderr)
         bar.total = bar.n
 
     source = str(pipe.config.get("_name_or_path") or "")
@@ -87,7 +96,7 @@ def calibrate(
         calibrations=calibrations,
         sample_shape=probe.shape,
         fingerprints=[fingerprint(probe.model, dtype) for dtype in HALF_DTYPES],
-        base_model=None if Path(source).expanduser().exists() else source,
+        base_model=source if is_hub_id(source) else None,
         **ode.model_options,
     )
 

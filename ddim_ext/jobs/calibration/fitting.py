@@ -69,10 +69,11 @@ class Fitter:
         state, updates = paths.noise[:count], []
         estimates: list[Tensor] = []
         rounding: list[float] = []
+        output_kind = "epsilon" if ode.is_variance_exploding else ode.config.prediction_type  # a score is ε / σ̄
         for timestep, following in zip(ode.timesteps, [*ode.timesteps[1:], None], strict=True):
             output = self._network(ode.scale_model_input(state, timestep), timestep, None)
             estimates = [basis.analyse(ode.estimate_clean(output, timestep, state)), *estimates][: spectral.HISTORY]
-            gain = process.clean_weights("epsilon" if ode.is_variance_exploding else ode.config.prediction_type, ode.level_at(timestep))[1]
+            gain = process.clean_weights(output_kind, ode.level_at(timestep))[1]
             rounding = [_HALF_PRECISION_NOISE * float(gain), *rounding][: spectral.HISTORY]
             target = paths.images if following is None else paths.state_at(ode.level_at(following))
             terms, used = [basis.analyse(state), *estimates], min(count, self._fitted)

@@ -45,11 +45,13 @@ class _Relay(BaseScheduler):
 class Probe:
     """Asks a copy of `pipe` about any number of its batches. `count` hears of every image's call."""
 
-    def __init__(self, pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str, Any], count: Callable[[int], Any]) -> None:
+    def __init__(
+        self, pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str, Any], count: Callable[[int], Any]
+    ) -> None:
         if taken := keywords.keys() & _OURS_TO_SET:
             raise ValueError(f"calibrate sets {', '.join(sorted(taken))} itself")
         self._relay, self._count = _Relay({}, **scheduler.model_options), count
-        self._keywords = dict(keywords)
+        self._keywords, self.spent = dict(keywords), 0
         if type(pipe).__name__ in ("DDPMPipeline", "DDIMPipeline", "LDMPipeline", "ScoreSdeVePipeline"):
             pipe = GeneralizedDDIMPipeline(pipe.unet, scheduler)  # the same function, on the tuned path
         self._pipe = copy.copy(pipe)
@@ -58,7 +60,9 @@ class Probe:
         if isinstance(pipe, GeneralizedDDIMPipeline) and "class_labels" not in keywords:
             size = self._keywords.setdefault("batch_size", min(16, default_batch_size(pipe.device, pipe.image_shape)))
             if pipe.num_classes:
-                self._keywords["class_labels"] = torch.arange(size) * max(1, pipe.num_classes // size) % pipe.num_classes
+                self._keywords["class_labels"] = (
+                    torch.arange(size) * max(1, pipe.num_classes // size) % pipe.num_classes
+                )
         self._takes_latents = "latents" in inspect.signature(pipe.__call__).parameters
         self.model = next(getattr(pipe, name) for name in ("unet", "transformer") if hasattr(pipe, name))
 
@@ -70,15 +74,12 @@ class Probe:
         """Image calls for one question. A pipeline that takes no latents first spends a call on its own noise."""
         return images + (0 if self._takes_latents else self.batch_size)
 
-    def __call__(self, samples: Tensor, timestep: Tensor, _: None = None) -> Tensor:
+    def __call__(self, samples: Tensor, timestep: Tensor, _: Tensor | None = None) -> Tensor:
         batches = list(samples.split(self.batch_size))
         if not self._takes_latents:
             return torch.cat(self._run(batches, timestep)[1:])
-        return torch.cat(self._run(batches[1:], timestep, latents=batches[0].to(self.model.dtype if self._is_stock else torch.float32)))
-
-    @property
-    def _is_stock(self) -> bool:
-        return not isinstance(self._pipe, GeneralizedDDIMPipeline)
+        dtype = torch.float32 if isinstance(self._pipe, GeneralizedDDIMPipeline) else self.model.dtype
+        return torch.cat(self._run(batches[1:], timestep, latents=batches[0].to(dtype)))
 
     def _run(self, later: list[Tensor], timestep: Tensor, **first: Tensor) -> list[Tensor]:
         self._relay.ask(later, timestep)
@@ -90,5 +91,6 @@ class Probe:
             raise ValueError(f"{type(self._pipe).__name__} does not run its scheduler's whole grid from pure noise")
         if not all(each.isfinite().all() for each in outputs):
             raise ValueError("the network gave values that are not finite; check its weights and precision")
-        self._count(sum(map(len, outputs)))
+        self.spent += (calls := sum(map(len, outputs)))
+        self._count(calls)
         return outputs

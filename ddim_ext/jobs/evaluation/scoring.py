@@ -117,7 +117,9 @@ class Scorer:
         slots = {int(index): slot for slot, index in enumerate(np.sort(chosen))}
         subset = torch.zeros(len(slots), width, device=device)
 
-        with processes.progress(description, total=len(processes.share(range(count))), unit="image", leave=False) as bar:
+        with processes.progress(
+            description, total=len(processes.share(range(count))), unit="image", leave=False
+        ) as bar:
             for indices, images in batches:
                 features = self._extractor(images).to(device).double()
                 total += features.sum(0)

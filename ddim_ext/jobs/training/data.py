@@ -4,7 +4,7 @@ Every process draws the whole global batch's random numbers and keeps its slice.
 resumes with no saved random state, and gives the same weights on any number of processes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.jobs.images import ImageSet
 from ddim_ext.options import LoopOptions
+from ddim_ext.runtime import image_shape
 
 Batch = dict[str, Tensor]
 
@@ -66,8 +67,7 @@ class TrainingImages:
         if (channels == 1) != (unet_config.in_channels <= 2):
             kind = "greyscale" if channels == 1 else "in colour"
             raise ValueError(f"the images are {kind}, but the model has {unet_config.in_channels} channels")
-        size = unet_config.sample_size
-        self.shape: Sequence[int] = (unet_config.in_channels, *((size, size) if isinstance(size, int) else size))
+        self.shape = image_shape(unet_config)
         self._images, self._flips = images, options.random_flip
         classes = unet_config.num_class_embeds
         self._labels = torch.tensor(images.labels(options.label_column)) if classes else None

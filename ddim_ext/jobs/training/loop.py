@@ -20,11 +20,11 @@ from torch import Tensor
 from ddim_ext import checks
 from ddim_ext.core.noise import generators_for
 from ddim_ext.jobs.processes import Processes
-from ddim_ext.jobs.push import PushResult, open_repo, push
+from ddim_ext.jobs.push import open_repo, push
 from ddim_ext.jobs.storage import atomic, run_folder
 from ddim_ext.jobs.training.data import Batch, Draw, Updates
 from ddim_ext.options import LoopOptions
-from ddim_ext.runtime import default_batch_size, native_half
+from ddim_ext.runtime import default_batch_size, image_shape, native_half
 from ddim_ext.sampling import NetworkCall
 
 _UPDATES_BETWEEN_READS = 10  # reading a loss makes the host wait for the device
@@ -46,19 +46,19 @@ class Trainer:
 
     def __init__(self, unet: Any, options: LoopOptions, processes: Processes, rate: float, passes: int = 1) -> None:
         self.unet, self.options, self.processes = unet, options, processes
-        size, sample_size = unet.num_parameters(), unet.config.sample_size
-        shape = (sample_size, sample_size) if isinstance(sample_size, int) else sample_size
+        size, shape = unet.num_parameters(), image_shape(unet.config)
         is_large = size >= _LARGE_NETWORK
         # Training holds every layer's activations, and a loss that passes through the network N times holds N sets.
-        fitting = default_batch_size(processes.device, shape) * (1 if is_large else 2) // passes
-        self.batch_size = options.train_batch_size or max(1, min(128, fitting // (4 if processes.device.type == "cuda" else 1)))
-        self.global_batch = self.batch_size * options.gradient_accumulation_steps * processes.count
+        fitting = default_batch_size(processes.device, shape) // passes // (1 if processes.device.type == "cpu" else 4)
+        batch_size = options.train_batch_size or max(1, min(128, fitting * (1 if is_large else 2)))
+        self.global_batch = batch_size * options.gradient_accumulation_steps * processes.count
         default_rate = min(2e-3, rate * (35e6 / size) ** 0.6 * min(1, self.global_batch / 64) ** 0.5)
         self.learning_rate = default_rate if options.learning_rate is None else options.learning_rate
         self.mixed_precision = _mixed_precision(options.mixed_precision, processes.device, is_large)
         if options.report_to is not None:
-            checks.one_of("report_to, among the trackers installed,", options.report_to, map(str, get_available_trackers()))
-        self.pushed: PushResult | None = None
+            installed = [str(tracker) for tracker in get_available_trackers()]
+            checks.one_of("report_to, among the trackers installed,", options.report_to, installed)
+        self.pushed_url: str | None = None
         self._logged = 0
 
     @property
@@ -80,7 +80,8 @@ class Trainer:
         pushes = options.push_to_hub and processes.is_main
         if pushes:
             repo = open_repo(options.hub_model_id or Path(options.output_dir).resolve().name, options.hub_private_repo)
-        with run_folder(options.output_dir, processes, {**settings, **self.recipe}, {"num_processes": processes.count}) as self._folder:
+        notes = {"num_processes": processes.count}
+        with run_folder(options.output_dir, processes, {**settings, **self.recipe}, notes) as self._folder:
             self._accelerator = Accelerator(
                 mixed_precision=self.mixed_precision,
                 cpu=processes.device.type == "cpu",
@@ -99,16 +100,19 @@ class Trainer:
                     tracker.finish()
                 AcceleratorState._reset_state()  # or the next run in this process could not choose its precision
             if pushes:
-                self.pushed = push(self._folder, repo.repo_id)
+                self.pushed_url = push(self._folder, repo.repo_id).url
 
-    def fit(self, stage: str, objective: Objective, updates: int, preview: Callable[[int], None]) -> list[float]:
+    def fit(
+        self, stage: str, objective: Objective, updates: int, preview: Callable[[int], None], rate_share: float = 1
+    ) -> list[float]:
         """Run or resume a stage, leave its averaged weights in `unet`, and return each update's loss.
 
         `preview` is called at each checkpoint, on the main process, with the averaged weights in place.
+        `rate_share` scales the learning rate for this stage.
         """
         options, processes, parameters = self.options, self.processes, list(self.unet.parameters())
         # A smaller eps would blow the rounding error of a near-zero gradient up into a full step.
-        adam = torch.optim.Adam(parameters, self.learning_rate, betas=(0.9, 0.99), eps=1e-7, fused=True)
+        adam = torch.optim.Adam(parameters, self.learning_rate * rate_share, betas=(0.9, 0.99), eps=1e-7, fused=True)
         schedule = get_linear_schedule_with_warmup(adam, min(500, updates // 20), updates)
         ema = EMAModel(parameters, options.ema_max_decay, foreach=True)
         optimizer = self._accelerator.prepare(adam)
@@ -120,13 +124,17 @@ class Trainer:
         self.unet.train()
         with processes.progress(stage, total=updates, initial=len(losses), unit="update") as bar:
             for done, batch in enumerate(self._batches(stage, objective, range(len(losses), updates)), len(losses) + 1):
-                unread.append(self._update(objective, batch, optimizer, generators_for(options.seed, [done], f"dropout {stage} {processes.index}")[0]))
+                (dropout,) = generators_for(options.seed, [done], f"dropout {stage} {processes.index}")
+                torch.manual_seed(dropout.initial_seed())
+                unread.append(self._update(objective, batch, optimizer))
                 schedule.step()
                 ema.step(parameters)
                 saves = done % options.checkpointing_steps == 0 or done == updates
                 if saves or len(unread) == _UPDATES_BETWEEN_READS:
                     losses += self._read_losses(unread, done)
-                    self._accelerator.log({f"loss/{stage}": losses[-1], "learning_rate": schedule.get_last_lr()[0]}, self._logged + done)
+                    self._accelerator.log(
+                        {f"loss/{stage}": losses[-1], "learning_rate": schedule.get_last_lr()[0]}, self._logged + done
+                    )
                     bar.set_postfix(loss=f"{sum(losses[-100:]) / len(losses[-100:]):.4g}", refresh=False)
                 if saves:
                     self._save(stage, parts, losses)
@@ -148,19 +156,23 @@ class Trainer:
         dataset = Updates(objective.make_batch, len(objective), self.global_batch, part, self.options.seed, stage)
         on_cuda = device.type == "cuda"
         workers = 4 * on_cuda if workers is None else workers
-        for batch in torch.utils.data.DataLoader(dataset, None, sampler=updates, num_workers=workers, pin_memory=on_cuda):
+        for batch in torch.utils.data.DataLoader(
+            dataset, None, sampler=updates, num_workers=workers, pin_memory=on_cuda
+        ):
             if isinstance(batch, Exception):
                 raise batch
             # The numbers that pick timesteps stay on the host, where coefficients are looked up.
-            yield {name: each if name == "uniform" else each.to(device, non_blocking=True) for name, each in batch.items()}
+            yield {
+                name: each if name == "uniform" else each.to(device, non_blocking=True) for name, each in batch.items()
+            }
 
-    def _update(self, objective: Objective, batch: Batch, optimizer: Any, dropout: torch.Generator) -> Tensor:
+    def _update(self, objective: Objective, batch: Batch, optimizer: Any) -> Tensor:
         accelerator, pieces = self._accelerator, self.options.gradient_accumulation_steps
-        torch.manual_seed(dropout.initial_seed())
         losses = []
         for piece in range(pieces):
             with nullcontext() if piece == pieces - 1 else accelerator.no_sync(self._model):
                 loss = objective.loss(self._network, {name: each.chunk(pieces)[piece] for name, each in batch.items()})
+                # accelerate divides by an accumulation count of its own, which a launch flag may have set.
                 accelerator.backward(loss / pieces * accelerator.gradient_accumulation_steps)
             losses.append(loss.detach())
         accelerator.clip_grad_norm_(self.unet.parameters(), self.options.max_grad_norm)

@@ -88,11 +88,15 @@ class Halving(_OnImages):
         top = (timesteps == len(self._student) - 1).nonzero().flatten()
         if self._lead_in is not None and len(top):
             calls, chosen = len(self._lead_in.timesteps) - 1, None if labels is None else labels[top]
-            state[top] = run_scheduler(self._teacher, self._lead_in, noisy[top], chosen, progress=lambda grid: grid[:calls])
+            state[top] = run_scheduler(
+                self._teacher, self._lead_in, noisy[top], chosen, progress=lambda grid: grid[:calls]
+            )
         for level in (timesteps, timesteps - self._stride // 2):
             state = self._fine.step(self._teacher(state, level, labels), level, state).prev_sample
         step = process.posterior(self._student.level_at(timesteps), self._student.level_at(timesteps - self._stride), 0)
-        return (state - process.per_sample(step.noisy_weight, noisy) * noisy) / process.per_sample(step.clean_weight, noisy)
+        return (state - process.per_sample(step.noisy_weight, noisy) * noisy) / process.per_sample(
+            step.clean_weight, noisy
+        )
 
 
 @dataclass

@@ -14,8 +14,8 @@ from ddim_ext import checks, pixels
 from ddim_ext.checkpoints import read_json
 from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.jobs import reports
+from ddim_ext.jobs.sampler import quiet_pipeline
 from ddim_ext.jobs.storage import write_image, write_text
-from ddim_ext.pipeline import GeneralizedDDIMPipeline
 
 REPORT_FILE = "report.json"
 
@@ -44,9 +44,7 @@ def read_report(folder: Path) -> dict[str, Any]:
 
 def sample_sheet(unet: Any, scheduler: Any, precision: str) -> Image.Image:
     """The same sixteen noises each time, or four if the images are large."""
-    pipe = GeneralizedDDIMPipeline(unet, scheduler)
-    pipe.precision = precision
-    pipe.set_progress_bar_config(disable=True)
+    pipe = quiet_pipeline(unet, scheduler, precision)
     count = 16 if pipe.image_shape[1] <= 64 else 4
     noise = draw_noise(generators_for(0, range(count), "preview"), pipe.image_shape)
     labels = torch.arange(count) % pipe.num_classes if pipe.num_classes else None

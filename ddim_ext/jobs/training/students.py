@@ -35,7 +35,9 @@ def plan_students(teacher: GeneralizedDDIMScheduler, options: DistillOptions) ->
         finest = options.start_steps or taught or target * 2 ** max(1, fitting)
         counts = [finest >> halvings for halvings in range(1, (finest // target).bit_length())]
         if not counts or target << len(counts) != finest:
-            raise ValueError(f"halving {finest} steps never reaches target_steps={target}; start from {target} times a power of two")
+            raise ValueError(
+                f"halving {finest} steps never reaches target_steps={target}; start from {target} times a power of two"
+            )
     if finest > usable:
         raise ValueError(f"{finest} steps do not fit in the teacher's {usable} usable timesteps")
 

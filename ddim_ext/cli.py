@@ -4,7 +4,8 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib import import_module
 
@@ -28,6 +29,19 @@ COMMANDS: dict[str, Callable[..., options.Options]] = {
 }
 
 
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Standard output is for the result alone, and libraries print there, some of them from C++."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if arguments == ["--version"]:
@@ -45,7 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     warnings.filterwarnings("ignore", module="huggingface_hub")  # about how diffusers calls it
     try:
         chosen.check()
-        result = getattr(import_module(f"ddim_ext.jobs.{name}"), name)(**vars(chosen))
+        with _output_to_stderr():
+            result = getattr(import_module(f"ddim_ext.jobs.{name}"), name)(**vars(chosen))
     except (ValueError, OSError) as error:
         if os.environ.get("DDIM_EXT_TRACEBACK"):
             raise

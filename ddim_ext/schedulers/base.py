@@ -70,7 +70,7 @@ def as_row(rows: Tensor, sample: Tensor) -> Row:
 def combine(weights: Row, tensors: Sequence[Tensor]) -> Tensor:
     """Σ weight · tensor, in one pass over memory for each term."""
     total = tensors[0] * weights[0]
-    for weight, tensor in zip(weights[1:], tensors[1:], strict=False):
+    for weight, tensor in zip(weights[1 : len(tensors)], tensors[1:], strict=True):
         total = total.add_(tensor, alpha=weight) if isinstance(weight, float) else total.addcmul(tensor, weight)
     return total
 

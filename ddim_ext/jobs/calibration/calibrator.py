@@ -74,7 +74,7 @@ def calibrate(
                 - sum(counts[index:]) * (probe.call_cost(total) + probe.call_cost(checked))
             )
             grid = fitter.search_grid(steps, searched, left // (sum(counts[index:]) * probe.call_cost(searched)))
-            updates, images = fitter.fit(grid, total)
+            updates, images = fitter.fit(grid)
             error = pixel_error(images[fitted:], paths.images[fitted:])
             ode.set_timesteps(steps)
             ode_error = pixel_error(run_scheduler(probe, ode, noise[fitted:]), paths.images[fitted:])

@@ -14,6 +14,8 @@ from ddim_ext.sampling import NetworkCall, run_scheduler
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 
 _HALF_PRECISION_NOISE = 0.002  # the spread of a bfloat16 network's output about its float32 value
+_FOLDS = 4
+_CLEAR_GAIN = 0.98  # a few dozen noises cannot tell closer errors apart
 _FIRST_MOVES = (1.6, 1.4, 1.25)  # factors on a grid's top, bottom and power
 
 
@@ -62,28 +64,53 @@ class Fitter:
         self._basis = spectral.Basis.of(self.colours, *paths.noise.shape[2:])
         self._places = spectral.coarse_places(self._basis.analyse(paths.images[:fitted]))
 
-    def fit(self, grid: Tensor, count: int) -> tuple[list[Update], Tensor]:
-        """Sample the first `count` noises, fitting each update to the sampler's own states as it goes."""
+    def fit(self, grid: Tensor) -> tuple[list[Update], Tensor]:
+        """The updates, each fitted to the sampler's own states as it goes, and the images of every noise."""
+        updates = []
+
+        def advance(terms: list[Tensor], target: Tensor, rounding: Tensor) -> Tensor:
+            updates.append(self._fit_on(slice(self._fitted), terms, target, rounding))
+            return updates[-1](terms, self._basis.bands)
+
+        return updates, self._sample(grid, len(self._paths.noise), advance)
+
+    def _cross_validated_error(self, grid: Tensor, count: int) -> float:
+        """Each noise moves by updates fitted to the others. Its own would flatter long steps at high noise."""
+        folds = torch.arange(count) % _FOLDS
+
+        def advance(terms: list[Tensor], target: Tensor, rounding: Tensor) -> Tensor:
+            following = torch.empty_like(target)
+            for fold in range(_FOLDS):
+                update = self._fit_on(folds != fold, terms, target, rounding)
+                following[folds == fold] = update([term[folds == fold] for term in terms], self._basis.bands)
+            return following
+
+        return pixel_error(self._sample(grid, count, advance), self._paths.images[:count])
+
+    def _fit_on(self, chosen: Tensor | slice, terms: list[Tensor], target: Tensor, rounding: Tensor) -> Update:
+        known = [term[chosen] for term in terms]
+        return spectral.fit_update(known, target[chosen], rounding, self._basis.bands, self._places)
+
+    def _sample(self, grid: Tensor, count: int, advance: Callable[[list[Tensor], Tensor, Tensor], Tensor]) -> Tensor:
+        """Take the first `count` noises over `grid`. `advance` sees each step's terms and the path's next state."""
         ode, basis, paths = self._ode, self._basis, self._paths
         ode.set_timesteps(timesteps=grid)
-        state, updates = paths.noise[:count], []
+        output_kind = "epsilon" if ode.is_variance_exploding else ode.config.prediction_type  # a score is ε / σ̄
+        state = paths.noise[:count]
         estimates: list[Tensor] = []
         rounding: list[float] = []
-        output_kind = "epsilon" if ode.is_variance_exploding else ode.config.prediction_type  # a score is ε / σ̄
         for timestep, following in zip(ode.timesteps, [*ode.timesteps[1:], None], strict=True):
             output = self._network(ode.scale_model_input(state, timestep), timestep, None)
             estimates = [basis.analyse(ode.estimate_clean(output, timestep, state)), *estimates][: spectral.HISTORY]
             gain = process.clean_weights(output_kind, ode.level_at(timestep))[1]
             rounding = [_HALF_PRECISION_NOISE * float(gain), *rounding][: spectral.HISTORY]
             target = paths.images if following is None else paths.state_at(ode.level_at(following))
-            terms, used = [basis.analyse(state), *estimates], min(count, self._fitted)
-            known = [term[:used] for term in terms], basis.analyse(target[:used])
-            updates.append(spectral.fit_update(*known, torch.tensor([0, *rounding]), basis.bands, self._places))
-            state = basis.synthesise(updates[-1](terms, basis.bands))
-        return updates, state
+            terms = [basis.analyse(state), *estimates]
+            state = basis.synthesise(advance(terms, basis.analyse(target[:count]), torch.tensor([0, *rounding])))
+        return state
 
     def search_grid(self, steps: int, count: int, trials: int) -> Tensor:
-        """The best of `trials` grids, each judged by fitting it to the first `count` noises."""
+        """The best of `trials` grids, each judged on the first `count` noises."""
         highest = float(self._paths.sigma_bars[0])
         errors: dict[tuple[int, ...], float] = {}
 
@@ -93,7 +120,7 @@ class Fitter:
         def error_of(shape: list[float]) -> float:
             key = tuple(grid_of(shape).tolist())
             if key not in errors and len(errors) < trials:
-                errors[key] = pixel_error(self.fit(torch.tensor(key), count)[1], self._paths.images[:count])
+                errors[key] = self._cross_validated_error(torch.tensor(key), count)
             return errors.get(key, float("inf"))
 
         # A fitted update can start lower and stop higher than a fixed solver.
@@ -108,7 +135,9 @@ def _pattern_search(error_of: Callable[[list[float]], float], best: list[float])
         for axis, move in enumerate(_FIRST_MOVES):
             for factor in (move**refinement, move**-refinement):
                 before = best
-                while error_of(best) > error_of(moved := [*best[:axis], best[axis] * factor, *best[axis + 1 :]]):
+                while _CLEAR_GAIN * error_of(best) > error_of(
+                    moved := [*best[:axis], best[axis] * factor, *best[axis + 1 :]]
+                ):
                     best = moved
                 if best is not before:
                     break

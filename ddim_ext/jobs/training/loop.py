@@ -112,7 +112,7 @@ class Trainer:
         """
         options, processes, parameters = self.options, self.processes, list(self.unet.parameters())
         # A smaller eps would blow the rounding error of a near-zero gradient up into a full step.
-        adam = torch.optim.Adam(parameters, self.learning_rate * rate_share, betas=(0.9, 0.99), eps=1e-7, fused=True)
+        adam = torch.optim.Adam(parameters, self.learning_rate * rate_share, betas=(0.9, 0.99), eps=1e-6, fused=True)
         schedule = get_linear_schedule_with_warmup(adam, min(500, updates // 20), updates)
         ema = EMAModel(parameters, options.ema_max_decay, foreach=True)
         optimizer = self._accelerator.prepare(adam)

@@ -74,8 +74,9 @@ class Update:
     mixing: Tensor | None = None
 
     def beside(self, sample: Tensor) -> "Update":
-        moved = {name: each.to(sample.device) for name, each in vars(self).items() if each is not None}
-        return Update(**{name: each if name == "places" else each.to(sample.dtype) for name, each in moved.items()})
+        places = None if self.places is None else self.places.to(sample.device)
+        offset, mixing = (None if each is None else each.to(sample) for each in (self.offset, self.mixing))
+        return Update(self.gains.to(sample), places, offset, mixing)
 
     def __call__(self, terms: Sequence[Tensor], bands: Tensor) -> Tensor:
         result = (torch.stack(list(terms[: len(self.gains)]), dim=1) * self.gains[..., bands]).sum(1)

@@ -32,7 +32,7 @@ def main(
         ours = pipe(latents=pipe.invert(images, count), num_inference_steps=count, output_type="pt").images
         state = pipe.to_samples(images)
         for stock_class in (DDIMInverseScheduler, DDIMScheduler):
-            scheduler = stock_class.from_config(pipe.scheduler.config)
+            scheduler = stock_class.from_config(pipe.scheduler.config, clip_sample=False)
             scheduler.set_timesteps(count)
             state = run_scheduler(pipe.network, scheduler, state)
         errors = [(each - images).square().mean().item() for each in (ours, pipe.to_images(state))]

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from diffusers import UNet2DModel
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    HFValidationError,
+    IncompleteSnapshotError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from tqdm import tqdm
 
 SCHEDULER_FILE = "scheduler_config.json"
@@ -67,6 +72,8 @@ class Checkpoint:
             raise FileNotFoundError(
                 f"{self.name} is neither a folder nor a model on the Hub; for a private one, run `hf auth login`"
             ) from error
+        except IncompleteSnapshotError as error:  # offline, with a copy that stock diffusers fetched
+            return Path(error.snapshot_path)
         except LocalEntryNotFoundError as error:
             raise ConnectionError(
                 f"{self.name} is neither a folder nor a cached model, and the Hub did not provide it: "

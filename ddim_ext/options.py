@@ -102,7 +102,7 @@ class LabelledDataOptions(DataOptions):
 
 
 @dataclass(kw_only=True)
-class FeatureOptions(DataOptions):
+class FeatureOptions(RuntimeOptions, DataOptions):
     features: Literal["inception", "dinov2"] = "inception"
     """The network whose features are compared."""
     inception_weights: Path | None = None
@@ -172,7 +172,7 @@ class EvaluateOptions(SamplerOptions, FeatureOptions):
     reference: str
     """Images, or an .npz file with mu and sigma, which gives FID alone."""
     num_images: int | None = None
-    """By default all the images, or 10,000 from a model."""
+    """By default all the images, or 10,000 from a model. Fewer are a random subset."""
 
 
 @dataclass
@@ -190,7 +190,7 @@ class LikelihoodOptions(RuntimeOptions, LabelledDataOptions):
 
 
 @dataclass
-class SweepOptions(RuntimeOptions, FeatureOptions):
+class SweepOptions(FeatureOptions):
     """Compare samplers at several step counts, on the same noises. Run it again to resume or to add more."""
 
     model: Positional[str]

@@ -19,12 +19,13 @@ def mode_for(channels: int) -> str:
 
 def upright_8_bit(image: Image.Image) -> Image.Image:
     """The image as a viewer shows it: turned by its EXIF tag, and in 8 bits a channel."""
+    is_netpbm = image.format == "PPM"  # 16 bits, which Pillow opens as 32
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips these at 255 and makes them white or black.
         values = np.asarray(image)
         # 32-bit files do not say where white is, so it is the lowest usual one that holds every value.
-        whites = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
+        whites = {"F": (1, 255), "I": () if is_netpbm else (255,)}.get(image.mode, ())
         white = next((each for each in whites if values.max() <= each * 1.001), 65535)
         return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     return image

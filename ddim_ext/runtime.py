@@ -61,13 +61,17 @@ def default_batch_size(device: torch.device, shape: tuple[int, ...]) -> int:
 
 
 @contextmanager
-def exact_float32() -> Iterator[None]:
+def exact_float32(applies: bool) -> Iterator[None]:
     """cuDNN otherwise rounds float32 convolutions to 10 bits."""
-    allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    if not applies:
+        yield
+        return
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = allowed
+        convolutions.fp32_precision = before
 
 
 class Network:
@@ -117,7 +121,7 @@ class Network:
             return self.model(sample.to(self.dtype), timestep, **conditions).sample.to(sample.dtype)
         inputs = sample.to(torch.float32, memory_format=torch.channels_last)
         timestep = timestep.to(sample.device).expand(len(sample))
-        with torch.no_grad(), exact_float32():
+        with torch.no_grad(), exact_float32(inputs.is_cuda and self.dtype == torch.float32):
             if self._compiled_shape is None and self._repays_compiling():
                 self._compile(inputs, timestep, conditions)
             network = self._compiled if sample.shape == self._compiled_shape else self._eager
@@ -164,4 +168,8 @@ def _signature(model: nn.Module) -> Any:
     # Sums, because writes through `.data`, as EMA makes them, leave no other trace.
     weights = [weight for weight in model.parameters() if not weight.is_meta]
     sums = torch.stack([weight.sum(dtype=torch.float32) for weight in weights]).tolist() if weights else []
-    return can_be_tuned(model), [(weight.data_ptr(), weight._version) for weight in weights], sums
+    return (
+        can_be_tuned(model),
+        [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights],
+        sums,
+    )

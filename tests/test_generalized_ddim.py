@@ -114,7 +114,7 @@ def test_every_grid_has_exactly_n_valid_entries(spacing, total):
         assert len(t) == steps and t[0] < total and t[-1] >= 0 and (t.diff() < 0).all()
 
 
-@pytest.mark.parametrize("spacing", [each for each in SPACINGS if each != "auto"])
+@pytest.mark.parametrize("spacing", SPACINGS)
 def test_one_step_starts_at_the_noisiest_level(spacing):
     scheduler = GeneralizedDDIMScheduler(timestep_spacing=spacing)
     scheduler.set_timesteps(1)

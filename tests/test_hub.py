@@ -82,6 +82,8 @@ print(json.dumps(expected | {"ours/folder": described(ours)}))
 def test_each_scheduler_comes_back_by_id(machine, pushed):
     script = """
 import json, sys
+diffusers.DiffusionPipeline.from_pretrained("ours/ode")
+GeneralizedDDIMPipeline.from_pretrained("ours/ode", local_files_only=True)  # stock's copy is enough
 print(json.dumps({name: described(GeneralizedDDIMPipeline.from_pretrained(name)) for name in sys.argv[1:]}))
 """
     for name, (config, images) in machine(SCHEDULERS + script, *pushed[1]).items():
@@ -139,11 +141,12 @@ def test_a_hub_that_refuses_gets_one_line(machine, checkpoint):
         assert cause in error and "\n" not in error
 
 
-def test_no_network_gets_one_line(machine):
+def test_no_network_gets_one_line(machine, checkpoint):
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
-        (error,) = machine(ERRORS, "sample|some/model", HF_ENDPOINT=f"http://127.0.0.1:{unanswered.getsockname()[1]}")
-    assert "the Hub did not provide it" in error
+        endpoint = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
+        pull, push = machine(ERRORS, "sample|some/model", f"push|{checkpoint}|me/x", HF_ENDPOINT=endpoint)
+    assert "the Hub did not provide it" in pull and "cannot reach the Hub" in push
 
 
 def test_a_card_gives_the_licence_and_keeps_names_as_text(checkpoint, tmp_path):

@@ -49,6 +49,7 @@ def turned():
         ("1-bit.png", GREY.convert("1"), {}, GREY.convert("1")),
         ("16-bit.png", Image.fromarray(np.array(GREY).astype(np.uint16) * 257), {}, GREY),
         ("16-bit.tif", Image.fromarray(np.array(GREY).astype(">u2") * 257), {}, GREY),
+        ("dark.pgm", Image.new("I;16", (8, 6), 200), {}, Image.new("L", (8, 6), 1)),
         ("float.tif", Image.fromarray(np.array(GREY).astype(np.float32) / 255), {}, GREY),
         ("float-255.tif", GREY.convert("F"), {}, GREY),
         ("32-bit.tif", GREY.convert("I"), {}, GREY),
@@ -153,3 +154,20 @@ def test_missing_empty_and_damaged_data_are_refused(tmp_path):
     (tmp_path / "train.parquet").write_text("cut short")
     with pytest.raises(ValueError, match="damaged"):
         open_images(tmp_path)
+
+
+def test_a_split_is_never_merged_with_others(tmp_path):
+    for count, name in enumerate(("train", "test", "extra"), 1):
+        write_parquet(tmp_path / "tables" / f"{name}-00000-of-00001.parquet", image=random_images(count))
+        (tmp_path / "loose" / "data" / name).mkdir(parents=True)
+        COLOUR.save(tmp_path / "loose" / "data" / name / "image.png")
+    assert [len(open_images(tmp_path / "tables", split=split)) for split in (None, "test", "extra")] == [1, 2, 3]
+    assert len(open_images(tmp_path / "loose", split="test")) == 1
+    with pytest.raises(ValueError, match="no split 'dev'"):
+        open_images(tmp_path / "loose", split="dev")
+
+
+def test_class_names_are_numbered_only_when_all_are_there(image_folder):
+    assert open_images(image_folder).labels("label", 3) == [0] * 4 + [1] * 4 + [2] * 4
+    with pytest.raises(ValueError, match="class's number"):
+        open_images(image_folder).labels("label", 10)

@@ -10,6 +10,7 @@ from helpers import COSINE, Mixture, generator, random_images, rmse, solve, tiny
 from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
 from ddim_ext.core.noise import slerp
 from ddim_ext.runtime import Network
+from ddim_ext.schedulers.specs import named_scheduler
 
 
 @pytest.fixture
@@ -240,3 +241,36 @@ def test_cuda_matches_the_cpu(pipe, precision, tolerance):
     pipe.to("cuda").network.expect(10**12)
     for _ in range(4):  # eager at first, then compiled
         assert rmse(run(pipe, batch_size=2).cpu(), expected) < tolerance
+
+
+def test_an_edit_to_the_saved_model_description_holds(tmp_path):
+    GeneralizedDDIMPipeline(tiny_unet(), ProbabilityFlowScheduler(solver="heun")).save_pretrained(tmp_path)
+    path = tmp_path / "scheduler" / "scheduler_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"prediction_type": "v_prediction"}))
+    config = GeneralizedDDIMPipeline.from_pretrained(tmp_path).scheduler.config
+    assert (config.prediction_type, config.solver) == ("v_prediction", "heun")
+
+
+@pytest.mark.parametrize("clips", [True, False])
+def test_the_ode_solver_passes_on_the_checkpoints_clipping(clips, tmp_path):
+    ode = ProbabilityFlowScheduler.from_config(diffusers.DDPMScheduler(clip_sample=clips).config)
+    GeneralizedDDIMPipeline(tiny_unet(), ode).save_pretrained(tmp_path)
+    reloaded = GeneralizedDDIMPipeline.from_pretrained(tmp_path).scheduler
+    assert not ode.config.clip_sample and not reloaded.config.clip_sample
+    for following in (GeneralizedDDIMScheduler, diffusers.DDPMScheduler):
+        assert following.from_config(reloaded.config).config.clip_sample is clips
+
+
+def test_a_schedulers_name_outweighs_the_saved_options():
+    saved = GeneralizedDDIMScheduler(sigma_hat=True).config
+    assert [(c.eta, c.sigma_hat) for c in (named_scheduler(n, saved).config for n in ("ddim", "ddpm"))] == [
+        (0, False),
+        (1, False),
+    ]
+    assert named_scheduler("ode", ProbabilityFlowScheduler(solver="heun").config).config.solver == "multistep"
+
+
+def test_a_pipeline_made_under_inference_mode_runs(checkpoint, pipe):
+    with torch.inference_mode():
+        found = run(GeneralizedDDIMPipeline.from_pretrained(checkpoint, precision="fp32"))
+    assert torch.equal(found, run(pipe))

@@ -122,6 +122,7 @@ def error_of(*arguments):
         ({"scheduler": "fastest"}, "unknown scheduler"),
         ({"scheduler": "UniPCMultistepScheduler:order=2"}, "no option order"),
         ({"scheduler": "FlowMatchEulerDiscreteScheduler"}, "beta schedule"),
+        ({"scheduler": "RePaintScheduler"}, "cannot sample"),
         ({"device": "abacus"}, "device"),
         ({"class_label": 1}, "not class-conditional"),
     ],

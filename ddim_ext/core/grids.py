@@ -14,11 +14,11 @@ def spaced_timesteps(spacing: str, count: int, sigma_bars: Tensor, offset: int =
     """Exactly `count` distinct timesteps, given σ̄ at every training timestep."""
     total = len(sigma_bars)
     steps = torch.arange(count, dtype=torch.float64)
+    if count == 1:
+        return torch.tensor([total - 1])
     if spacing == "auto":
         return _tuned_timesteps(count, sigma_bars)
-    if count == 1:
-        positions = torch.tensor([total - 1])
-    elif spacing == "leading":
+    if spacing == "leading":
         positions = steps.flip(0) * (total // count) + offset
     elif spacing == "trailing":
         positions = (total - steps * (total / count)).round() - 1

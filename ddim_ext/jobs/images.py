@@ -23,7 +23,8 @@ MAX_PIXELS = 8192 * 8192
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
 _SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS} | {".heic", ".heif"}
-_SPLIT_NAME = re.compile(r"(train|test|validation|valid|val)(-\d+(-of-\d+.*)?|_\d+)?", re.IGNORECASE)
+_SPLIT_NAME = re.compile(r"(train|test|validation|valid|val)([-_]\d+)?")
+_SHARD_NAME = re.compile(r"(\w+)-\d+-of-\d+.*")
 
 
 class Survey(NamedTuple):
@@ -52,8 +53,8 @@ class ImageSet(ABC):
     def encoded(self, index: int) -> bytes: ...
 
     @abstractmethod
-    def labels(self, column: str) -> list[int]:
-        """Each image's class."""
+    def labels(self, column: str, classes: int | None = None) -> list[int]:
+        """Each image's class, for a model with so many `classes`, or for a new one."""
 
     def open(self, index: int) -> Image.Image:
         """The image with its header read and checked, and its pixels not yet decoded."""
@@ -109,13 +110,18 @@ class _Files(ImageSet):
     def encoded(self, index: int) -> bytes:
         return self._paths[index].read_bytes()
 
-    def labels(self, column: str) -> list[int]:
-        if any(path.parent == self._root for path in self._paths):
+    def labels(self, column: str, classes: int | None = None) -> list[int]:
+        if any(self._root in (path, path.parent) for path in self._paths):
             raise ValueError(f"class labels need each image of {self._root} in a folder named for its class")
         names = [path.parent.name for path in self._paths]
         if all(name.isdecimal() for name in names):
             return [int(name) for name in names]
         numbers = {name: number for number, name in enumerate(sorted(set(names)))}
+        if classes not in (None, len(numbers)):
+            raise ValueError(
+                f"{self._root} has {len(numbers)} class folders and the model has {classes} classes, so names "
+                "cannot be matched to them; name each folder by its class's number"
+            )
         return [numbers[name] for name in names]
 
 
@@ -147,7 +153,7 @@ class _Rows(ImageSet):
         cell = self._images[index].as_py() or {}
         return cell.get("bytes") or Path(cell.get("path") or "").read_bytes()
 
-    def labels(self, column: str) -> list[int]:
+    def labels(self, column: str, classes: int | None = None) -> list[int]:
         if column not in self._dataset.column_names:
             raise ValueError(f"{self._source} has no label column {column!r}; it has {self._dataset.column_names}")
         labels = self._dataset.data.column(column).to_pylist()
@@ -167,9 +173,13 @@ def open_images(source: str | Path, image_column: str | None = None, split: str 
         else:
             files = [file for file in files if file.suffix.lower() in _SUFFIXES or file == path]
             # Only folders name the splits of loose images, and a folder that has none is its own.
-            if split and any(_SPLIT_NAME.fullmatch(file.relative_to(path).parts[0]) for file in files if file != path):
-                path /= split
-                files = [file for file in files if file.is_relative_to(path)]
+            folders = {file: file.relative_to(path).parts[:-1] for file in files}
+            splits = {
+                name for names in folders.values() for name in names if name == split or _SPLIT_NAME.fullmatch(name)
+            }
+            if split and splits:
+                _choose_split(path, sorted(splits), split)
+                files = [file for file in files if split in folders[file]]
             images = _Files(path, files)
     if not len(images):
         raise ValueError(f"{path} holds no images")
@@ -205,9 +215,18 @@ def _choose_split(source: object, available: Sequence[str], wanted: str | None) 
 def _parquet_split(root: Path, tables: list[Path], split: str | None) -> Any:
     import datasets
 
-    splits = [_SPLIT_NAME.fullmatch(table.stem) or _SPLIT_NAME.fullmatch(table.parent.name) for table in tables]
-    if all(splits):
-        names = [match[1].lower() for match in splits if match]
+    splits = [
+        _SHARD_NAME.fullmatch(table.stem)
+        or _SPLIT_NAME.fullmatch(table.stem)
+        or _SPLIT_NAME.fullmatch(table.parent.name)
+        for table in tables
+    ]
+    if any(splits):
+        names = [match[1] if match else table.stem for match, table in zip(splits, tables, strict=True)]
+        if split is None and not all(splits):
+            raise ValueError(
+                f"only some files of {root} name a split; choose one of {', '.join(sorted(set(names)))} with split"
+            )
         chosen = _choose_split(root, sorted(set(names)), split)
         tables = [table for table, name in zip(tables, names, strict=True) if name == chosen]
     try:

@@ -44,7 +44,11 @@ def invert(options: InvertOptions) -> InvertResult:
     classes = None
     if pipe.num_classes:
         own = options.class_label is None
-        classes = torch.tensor(images.labels(options.label_column)[:count]) if own else sampler.labels(range(count))
+        classes = (
+            torch.tensor(images.labels(options.label_column, pipe.num_classes)[:count])
+            if own
+            else sampler.labels(range(count))
+        )
 
     def labels(indices: Sequence[int]) -> Tensor | None:
         return None if classes is None else classes[list(indices)]

@@ -48,7 +48,7 @@ def likelihood(options: LikelihoodOptions) -> Likelihood:
     images = open_images(options.dataset_name, options.image_column, options.split)
     sampler = Sampler(options.model, options, processes.device)
     pipe = sampler.pipe
-    labels = torch.tensor(images.labels(options.label_column)) if pipe.num_classes else None
+    labels = torch.tensor(images.labels(options.label_column, pipe.num_classes)) if pipe.num_classes else None
     scheduler = GeneralizedDDIMScheduler.from_config(
         sampler.model_config, eta=0, sigma_hat=False, set_alpha_to_one=True
     )

@@ -24,12 +24,12 @@ class Processes:
     """This process's place among those launched. A plain run is a group of one."""
 
     def __init__(self, device: str | None) -> None:
+        if device is None and os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
+            device = "cpu"
         self.device = pick_device(device)
         self.index, self.count = 0, 1
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            self._state = PartialState(
-                cpu=device == "cpu" or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-            )
+            self._state = PartialState(cpu=device == "cpu")
             require_synchronised(self._state)
             self.device, self.index, self.count = (
                 self._state.device,

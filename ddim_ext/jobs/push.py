@@ -1,11 +1,14 @@
 """`ddim-ext push`: a pipeline and its card to the Hub, and nothing else that lies beside them."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from huggingface_hub import create_repo, get_token, upload_folder
+from huggingface_hub.utils import httpx
 
 from ddim_ext.checkpoints import SCHEDULER_FILE, Checkpoint
 from ddim_ext.jobs.cards import CARD_PICTURE, THIS_FOLDER
@@ -24,6 +27,15 @@ class PushResult:
         return f"Pushed to {self.url}"
 
 
+@contextmanager
+def _reaching_the_hub() -> Iterator[None]:
+    try:
+        yield
+    except httpx.TransportError as error:
+        raise ConnectionError(f"cannot reach the Hub ({error}); the folder is unchanged, so push it again") from error
+
+
+@_reaching_the_hub()
 def open_repo(repo_id: str, private: bool) -> PushResult:
     """Create the repository if need be, which proves that a push would be allowed."""
     if get_token() is None:
@@ -33,6 +45,7 @@ def open_repo(repo_id: str, private: bool) -> PushResult:
 
 
 @job(PushOptions)
+@_reaching_the_hub()
 def push(options: PushOptions) -> PushResult:
     """Upload the folder's pipeline or calibration, and its card, in one commit."""
     folder = Path(options.folder).expanduser()

@@ -49,7 +49,7 @@ def train(options: TrainOptions) -> results.TrainingResult:
     trainer = Trainer(unet, options, processes, rate=5e-5 if base else 2e-4)
     recipe = {"updates": options.max_train_steps, "prediction_type": ode.config.prediction_type}
     start = {"weights": fingerprint(unet), "schedule": {key: ode.config[key] for key in MODEL_KEYS}}
-    data = {"images": survey.digest, "shape": objective.images.shape, "label_column": options.label_column}
+    data = {"images": survey.digest, "shape": objective.examples.shape, "label_column": options.label_column}
     with trainer.run({"job": "train", **start, **data, **recipe}) as folder:
         if not processes.any((folder / results.REPORT_FILE).exists()):
             preview = partial(results.write_preview, folder, "update", unet, ode, trainer.precision)

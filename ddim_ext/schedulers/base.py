@@ -16,7 +16,7 @@ from torch import Tensor
 from ddim_ext import checks
 from ddim_ext.core import grids, process
 from ddim_ext.core.process import Level
-from ddim_ext.schedulers.config import MODEL_KEYS, RECORD, inherited_options, record_of
+from ddim_ext.schedulers.config import MODEL_KEYS, RECORD, checkpoint_clips, inherited_options, record_of
 
 Timestep = int | float | Tensor
 Row = Sequence[Any]  # of floats, or of tensors that broadcast over the batch
@@ -204,11 +204,17 @@ class BaseScheduler(SchedulerMixin, ConfigMixin):
                 found |= {key: config[key] for key in names & config.keys()}
         unused = {key: options.pop(key) for key in options.keys() - names} if return_unused_kwargs else {}
         scheduler = cls(**found | options)
+        if checkpoint_clips(config) and "clip_sample" not in (*cls._also_inherits, *options):
+            # Stock DDPM and DDIM clip by default, so they get their default back.
+            private = [*scheduler.config["_use_default_values"], "clip_sample"]
+            marked = scheduler.config[RECORD] | {"checkpoint_clips": True}
+            scheduler.register_to_config(_use_default_values=private, **{RECORD: marked})
         return (scheduler, unused) if return_unused_kwargs else scheduler
 
     def to_json_string(self) -> str:
         # In a file of our own the options stand at the top level, where people edit them.
-        saved = json.loads(super().to_json_string()) | {RECORD: {"format_version": checks.FORMAT_VERSION}}
+        saved = json.loads(super().to_json_string())
+        del saved[RECORD]["options"]
         return json.dumps(saved, indent=2, sort_keys=True) + "\n"
 
     def __len__(self) -> int:

@@ -41,11 +41,18 @@ def record_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return record
 
 
+def checkpoint_clips(config: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint asks for clipping. An ODE solver does not clip, but passes the wish on."""
+    record = record_of(config)
+    passed_on = config.get("_class_name") in (record.get("scheduler"), record.get("stand_in"))
+    return config.get("clip_sample") is True or (passed_on and record.get("checkpoint_clips", False))
+
+
 def inherited_options(config: Mapping[str, Any], extra_keys: tuple[str, ...]) -> dict[str, Any]:
     """The options to take from another class's config: what describes the model, and `extra_keys`."""
     name = config.get("_class_name")
     # An old file leaves out keys that stock has added since. A missing `clip_sample` means no clipping.
-    config = _stock_defaults(name) | {"clip_sample": False} | dict(config)
+    config = _stock_defaults(name) | dict(config) | {"clip_sample": checkpoint_clips(config)}
 
     if "correct_steps" in config or config.get("prediction_type") == "score":
         scales = {key: config[key] for key in ("num_train_timesteps", "sigma_min", "sigma_max")}

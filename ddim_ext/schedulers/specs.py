@@ -1,15 +1,18 @@
 """Schedulers named in text, such as `ddim:eta=0.5,timestep_spacing=quadratic`."""
 
+import copy
 import inspect
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ddim_ext.checkpoints import Checkpoint
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.calibrated import CalibratedScheduler
-from ddim_ext.schedulers.config import record_of, stock_class
+from ddim_ext.schedulers.config import MODEL_KEYS, checkpoint_clips, record_of, stock_class
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 
@@ -17,11 +20,11 @@ OUR_CLASSES: dict[str, type[BaseScheduler]] = {
     each.__name__: each for each in (CalibratedScheduler, GeneralizedDDIMScheduler, ProbabilityFlowScheduler)
 }
 _SHORT_NAMES: dict[str, tuple[type[BaseScheduler], dict[str, Any]]] = {
-    "ode": (ProbabilityFlowScheduler, {}),
+    "ode": (ProbabilityFlowScheduler, {"solver": "multistep"}),
     "euler": (ProbabilityFlowScheduler, {"solver": "euler"}),
     "heun": (ProbabilityFlowScheduler, {"solver": "heun"}),
-    "ddim": (GeneralizedDDIMScheduler, {}),
-    "ddpm": (GeneralizedDDIMScheduler, {"eta": 1.0}),
+    "ddim": (GeneralizedDDIMScheduler, {"eta": 0.0, "sigma_hat": False}),
+    "ddpm": (GeneralizedDDIMScheduler, {"eta": 1.0, "sigma_hat": False}),
     "sigma_hat": (GeneralizedDDIMScheduler, {"eta": 1.0, "sigma_hat": True}),
     **{name: (each, {}) for name, each in OUR_CLASSES.items()},
 }
@@ -58,12 +61,22 @@ def named_scheduler(spec: str, config: Mapping[str, Any], **overrides: Any) -> A
         raise ValueError(f"{name} has no option {', '.join(sorted(unknown))}")
     if "beta_schedule" not in accepted:
         raise ValueError(f"{name} does not take a beta schedule, so it cannot sample this model")
-    if saved_scheduler(config).is_variance_exploding:
+    saved = saved_scheduler(config)
+    if saved.is_variance_exploding:
         raise ValueError(f"{name} cannot sample a variance-exploding checkpoint; use ode, heun or euler")
+    if not isinstance(saved, GeneralizedDDIMScheduler) and record_of(config):
+        # The solver's settings in such a config are ours or a stand-in's, and no one chose them for this class.
+        config = {key: saved.config[key] for key in MODEL_KEYS} | {"clip_sample": checkpoint_clips(config)}
     try:
-        return stock.from_config({key: value for key, value in config.items() if key in accepted}, **options)
-    except NotImplementedError as error:
-        raise ValueError(str(error)) from error
+        scheduler = stock.from_config({key: value for key, value in config.items() if key in accepted}, **options)
+        # Stock classes check little until they step.
+        trial, blank = copy.deepcopy(scheduler), torch.zeros(1, 1, 2, 2)
+        trial.set_timesteps(min(5, len(saved)))
+        with torch.random.fork_rng(devices=[]):
+            trial.step(blank, trial.timesteps[0], trial.scale_model_input(blank, trial.timesteps[0]))
+    except (NotImplementedError, TypeError, AttributeError) as error:
+        raise ValueError(f"{spec} cannot sample this model: {error}") from error
+    return scheduler
 
 
 def _parse_option(item: str) -> tuple[str, Any]:

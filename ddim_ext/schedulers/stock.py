@@ -9,7 +9,7 @@ from diffusers.configuration_utils import FrozenDict
 
 from ddim_ext.core.grids import STOCK_SPACINGS
 from ddim_ext.schedulers.base import BaseScheduler
-from ddim_ext.schedulers.config import RECORD
+from ddim_ext.schedulers.config import MODEL_KEYS, RECORD
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 
 _COMMON_SCHEDULES = ("linear", "scaled_linear", "squaredcos_cap_v2")
@@ -53,8 +53,8 @@ def _nearest_stock_scheduler(ours: BaseScheduler) -> Any:
 
     accepted = inspect.signature(stock_class).parameters
     stock = stock_class(**{key: value for key, value in config.items() if key in accepted})
-    options = {key: value for key, value in ours.config.items() if not key.startswith("_")}
-    if options["trained_betas"] is not None:  # long, and the stock config has them
-        del options["trained_betas"]
+    # What the stock config says of the model is not repeated, so that a later edit to it holds.
+    shared = {key for key in MODEL_KEYS if key in stock.config and stock.config[key] == ours.config[key]}
+    options = {key: value for key, value in ours.config.items() if not key.startswith("_") and key not in shared}
     stock.register_to_config(**{RECORD: ours.config[RECORD] | {"options": options, "stand_in": stock_class.__name__}})
     return stock

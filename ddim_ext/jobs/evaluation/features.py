@@ -31,7 +31,7 @@ class Extractor(ABC):
     def __call__(self, images: Sequence[Tensor] | Tensor) -> Tensor:
         """Features of uint8 images of any sizes."""
         colour = [image if len(image) == 3 else pixels.to_pixels(pixels.to_pil(image)) for image in images]
-        with exact_float32():
+        with exact_float32(self.device.type == "cuda"):
             starts = range(0, len(colour), self.batch_size)
             return torch.cat([self._features(colour[start : start + self.batch_size]) for start in starts])
 
@@ -82,6 +82,7 @@ class Dinov2(Extractor):
 
 
 def load_extractor(options: FeatureOptions, device: torch.device) -> Extractor:
-    if options.features == "dinov2":
-        return Dinov2(options.feature_model, device)
-    return Inception(options.inception_weights, device)
+    is_dinov2 = options.features == "dinov2"
+    extractor = Dinov2(options.feature_model, device) if is_dinov2 else Inception(options.inception_weights, device)
+    extractor.batch_size = min(extractor.batch_size, options.batch_size or extractor.batch_size)
+    return extractor

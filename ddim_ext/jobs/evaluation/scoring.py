@@ -82,10 +82,11 @@ class Scorer:
             raise ValueError(f"{reference} has statistics of {widths}")
 
     def batches_of(self, images: ImageSet, count: int) -> Iterator[tuple[Sequence[int], list[Tensor]]]:
-        """This process's share of the first `count` images."""
+        """This process's share of `count` images: a random choice, because folders are often sorted by class."""
+        chosen = _random_subset(len(images), count)
         share, size = self._processes.share(range(count)), 4 * self._extractor.batch_size
         for start in range(0, len(share), size):
-            yield share[start : start + size], [images.pixels(index) for index in share[start : start + size]]
+            yield share[start : start + size], [images.pixels(chosen[index]) for index in share[start : start + size]]
 
     def score(self, batches: Batches, count: int) -> Scores:
         """Score `count` uint8 images, of which `batches` is this process's share."""
@@ -112,9 +113,7 @@ class Scorer:
         device = processes.device if processes.device.type == "cuda" else "cpu"  # MPS has no float64
         total = torch.zeros(width, dtype=torch.float64, device=device)
         outer_total = torch.zeros(width, width, dtype=torch.float64, device=device)
-        # A random subset, because folders are often sorted by class.
-        chosen = np.random.default_rng(0).permutation(count)[: self._subset_size]
-        slots = {int(index): slot for slot, index in enumerate(np.sort(chosen))}
+        slots = {index: slot for slot, index in enumerate(_random_subset(count, self._subset_size))}
         subset = torch.zeros(len(slots), width, device=device)
 
         with processes.progress(
@@ -129,6 +128,10 @@ class Scorer:
                 bar.update(len(indices))
         moments = metrics.mean_and_covariance(count, processes.total(total), processes.total(outer_total))
         return Statistics(*moments, processes.total(subset), count)
+
+
+def _random_subset(total: int, count: int) -> list[int]:
+    return sorted(np.random.default_rng(0).permutation(total)[:count].tolist())
 
 
 def _read_npz(path: Path) -> Statistics:

@@ -6,7 +6,7 @@ resumes with no saved random state, and gives the same weights on any number of 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +26,14 @@ class Draw(NamedTuple):
     uniform: Tensor
     """Spread evenly over [0, 1) across the global batch, which steadies the choice of timesteps."""
     generators: list[torch.Generator]
+
+
+class Examples(Protocol):
+    """What batches are made from. It is sent to loader workers, so it holds no network."""
+
+    def __len__(self) -> int: ...
+
+    def __call__(self, draw: Draw) -> Batch: ...
 
 
 @dataclass
@@ -70,7 +78,7 @@ class TrainingImages:
         self.shape = image_shape(unet_config)
         self._images, self._flips = images, options.random_flip
         classes = unet_config.num_class_embeds
-        self._labels = torch.tensor(images.labels(options.label_column)) if classes else None
+        self._labels = torch.tensor(images.labels(options.label_column, classes)) if classes else None
         if self._labels is not None and self._labels.max() >= classes:
             raise ValueError(f"the data has label {int(self._labels.max())}, but the model has {classes} classes")
 

@@ -22,7 +22,7 @@ from ddim_ext.core.noise import generators_for
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.push import open_repo, push
 from ddim_ext.jobs.storage import atomic, run_folder
-from ddim_ext.jobs.training.data import Batch, Draw, Updates
+from ddim_ext.jobs.training.data import Batch, Examples, Updates
 from ddim_ext.options import LoopOptions
 from ddim_ext.runtime import default_batch_size, image_shape, native_half
 from ddim_ext.sampling import NetworkCall
@@ -32,10 +32,8 @@ _LARGE_NETWORK = 1_000_000  # parameters from which half precision pays on a CPU
 
 
 class Objective(Protocol):
-    def __len__(self) -> int:
-        """Examples in an epoch."""
-
-    def make_batch(self, draw: Draw) -> Batch: ...
+    @property
+    def examples(self) -> Examples: ...
 
     def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
         """The mean over the batch."""
@@ -123,7 +121,9 @@ class Trainer:
 
         self.unet.train()
         with processes.progress(stage, total=updates, initial=len(losses), unit="update") as bar:
-            for done, batch in enumerate(self._batches(stage, objective, range(len(losses), updates)), len(losses) + 1):
+            for done, batch in enumerate(
+                self._batches(stage, objective.examples, range(len(losses), updates)), len(losses) + 1
+            ):
                 (dropout,) = generators_for(options.seed, [done], f"dropout {stage} {processes.index}")
                 torch.manual_seed(dropout.initial_seed())
                 unread.append(self._update(objective, batch, optimizer))
@@ -149,11 +149,11 @@ class Trainer:
         self._accelerator._optimizers.clear()
         return losses
 
-    def _batches(self, stage: str, objective: Objective, updates: range) -> Iterator[Batch]:
+    def _batches(self, stage: str, examples: Examples, updates: range) -> Iterator[Batch]:
         device, workers = self.processes.device, self.options.dataloader_num_workers
         share = self.global_batch // self.processes.count
         part = slice(self.processes.index * share, (self.processes.index + 1) * share)
-        dataset = Updates(objective.make_batch, len(objective), self.global_batch, part, self.options.seed, stage)
+        dataset = Updates(examples, len(examples), self.global_batch, part, self.options.seed, stage)
         on_cuda = device.type == "cuda"
         workers = 4 * on_cuda if workers is None else workers
         for batch in torch.utils.data.DataLoader(

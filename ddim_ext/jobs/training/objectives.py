@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ddim_ext.core import process
-from ddim_ext.jobs.training.data import Batch, Draw, TrainingImages
+from ddim_ext.jobs.training.data import Batch, TrainingImages
 from ddim_ext.jobs.training.paths import TeacherPaths
 from ddim_ext.sampling import NetworkCall, run_scheduler
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
@@ -17,20 +17,10 @@ _LEAD_IN_CALLS = 4
 
 
 @dataclass
-class _OnImages:
-    images: TrainingImages
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def make_batch(self, draw: Draw) -> Batch:
-        return self.images(draw)
-
-
-@dataclass
-class Denoising(_OnImages):
+class Denoising:
     """The squared error of the network's own prediction type."""
 
+    examples: TrainingImages
     scheduler: GeneralizedDDIMScheduler
 
     def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
@@ -43,7 +33,7 @@ class Denoising(_OnImages):
         return F.mse_loss(output, noise if kind == "epsilon" else clean)
 
 
-class Halving(_OnImages):
+class Halving:
     """One student step for two of the teacher's (Salimans and Ho, arXiv 2202.00512).
 
     `student` holds the student's grid. If the teacher's schedule reaches higher, give it as `whole`:
@@ -52,12 +42,12 @@ class Halving(_OnImages):
 
     def __init__(
         self,
-        images: TrainingImages,
+        examples: TrainingImages,
         teacher: NetworkCall,
         student: GeneralizedDDIMScheduler,
         whole: GeneralizedDDIMScheduler | None = None,
     ) -> None:
-        super().__init__(images)
+        self.examples = examples
         self._teacher, self._student = teacher, student
         self._steps = student.config.distilled_steps
         self._stride = len(student) // self._steps
@@ -103,14 +93,8 @@ class Halving(_OnImages):
 class Trajectory:
     """The student samples from a path's noise, and is pulled to the teacher's state after each step."""
 
-    paths: TeacherPaths
+    examples: TeacherPaths
     student: GeneralizedDDIMScheduler
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def make_batch(self, draw: Draw) -> Batch:
-        return self.paths.batch(draw.indices)
 
     def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
         errors = []

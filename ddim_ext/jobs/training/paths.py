@@ -11,7 +11,7 @@ from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.sampler import Sampler
 from ddim_ext.jobs.storage import write_tensors
-from ddim_ext.jobs.training.data import Batch
+from ddim_ext.jobs.training.data import Batch, Draw
 from ddim_ext.sampling import run_scheduler
 
 _CALLS = 20
@@ -59,8 +59,8 @@ class TeacherPaths:
     def _file(self, index: int) -> Path:
         return self._folder / f"{index // self._per_file}.safetensors"
 
-    def batch(self, indices: list[int]) -> Batch:
-        states = []
+    def __call__(self, draw: Draw) -> Batch:
+        indices, states = draw.indices, []
         for index in indices:
             with safe_open(self._file(index), "pt") as file:
                 states.append(file.get_slice("states")[index % self._per_file])

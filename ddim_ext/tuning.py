@@ -40,9 +40,15 @@ def _convert(module: nn.Module, dtype: torch.dtype, prepack: bool) -> nn.Module:
         name: value if value is None else nn.Parameter(_laid_out(value, dtype), requires_grad=False)
         for name, value in module._parameters.items()
     }
-    if prepack and isinstance(twin, Attention) and type(twin.processor) is AttnProcessor2_0 and twin.heads == 1:
-        twin.processor = AttnProcessor()  # for one wide head, two matrix products beat the CPU's fused kernel
+    if prepack:
+        tune_cpu_attention(twin)
     return twin
+
+
+def tune_cpu_attention(module: nn.Module) -> None:
+    """For one wide head, two matrix products beat the CPU's fused kernel. Any other module is left alone."""
+    if isinstance(module, Attention) and type(module.processor) is AttnProcessor2_0 and module.heads == 1:
+        module.processor = AttnProcessor()
 
 
 def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -21,6 +22,8 @@ from ddim_ext.schedulers.config import MODEL_KEYS, RECORD, checkpoint_clips, inh
 Timestep = int | float | Tensor
 Row = Sequence[Any]  # of floats, or of tensors that broadcast over the batch
 
+_ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
+
 MAX_TRAIN_TIMESTEPS = 100_000
 LEARNED_VARIANCES = ("learned", "learned_range")
 _VARIANCE_TYPES = ("fixed_small", "fixed_small_log", "fixed_large", "fixed_large_log", *LEARNED_VARIANCES)
@@ -32,6 +35,12 @@ class StepOutput(BaseOutput):
 
     prev_sample: Tensor
     pred_original_sample: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        # What the base class arrives at by inspection, in a tenth of a step's time.
+        OrderedDict.__setitem__(self, "prev_sample", self.prev_sample)
+        if self.pred_original_sample is not None:
+            OrderedDict.__setitem__(self, "pred_original_sample", self.pred_original_sample)
 
 
 class Table:
@@ -69,7 +78,8 @@ def as_row(rows: Tensor, sample: Tensor) -> Row:
 
 def combine(weights: Row, tensors: Sequence[Tensor]) -> Tensor:
     """Σ weight · tensor, in one pass over memory for each term."""
-    total = tensors[0] * weights[0]
+    # Multiplying by a Python float first makes a tensor of it, which costs as much as a small batch's pass.
+    total = _ZERO.add(tensors[0], alpha=weights[0]) if isinstance(weights[0], float) else tensors[0] * weights[0]
     for weight, tensor in zip(weights[1 : len(tensors)], tensors[1:], strict=True):
         total = total.add_(tensor, alpha=weight) if isinstance(weight, float) else total.addcmul(tensor, weight)
     return total

@@ -26,6 +26,7 @@ from ddim_ext.jobs.training.data import Batch, Examples, Updates
 from ddim_ext.options import LoopOptions
 from ddim_ext.runtime import default_batch_size, image_shape, native_half
 from ddim_ext.sampling import NetworkCall
+from ddim_ext.tuning import tune_cpu_attention
 
 _UPDATES_BETWEEN_READS = 10  # reading a loss makes the host wait for the device
 _LARGE_NETWORK = 1_000_000  # parameters from which half precision pays on a CPU
@@ -53,6 +54,10 @@ class Trainer:
         default_rate = min(2e-3, rate * (35e6 / size) ** 0.6 * min(1, self.global_batch / 64) ** 0.5)
         self.learning_rate = default_rate if options.learning_rate is None else options.learning_rate
         self.mixed_precision = _mixed_precision(options.mixed_precision, processes.device, is_large)
+        on_cpu = processes.device.type == "cpu"
+        self._layout = torch.contiguous_format if on_cpu and not is_large else torch.channels_last
+        if on_cpu:
+            unet.apply(tune_cpu_attention)
         if options.report_to is not None:
             installed = [str(tracker) for tracker in get_available_trackers()]
             checks.one_of("report_to, among the trackers installed,", options.report_to, installed)
@@ -90,7 +95,7 @@ class Trainer:
             try:
                 self._accelerator.init_trackers("ddim-ext", self.recipe)
                 # A shallow copy shares the weights, and keeps accelerate's wrappers off the model that is saved.
-                model = copy.copy(self.unet.to(processes.device, memory_format=torch.channels_last))
+                model = copy.copy(self.unet.to(processes.device, memory_format=self._layout))
                 self._model = self._accelerator.prepare(model)
                 yield self._folder
             finally:
@@ -181,7 +186,7 @@ class Trainer:
         return torch.stack(losses).mean()
 
     def _network(self, sample: Tensor, timesteps: Tensor, labels: Tensor | None) -> Tensor:
-        inputs = sample.contiguous(memory_format=torch.channels_last)
+        inputs = sample.contiguous(memory_format=self._layout)
         return self._model(inputs, timesteps.to(sample.device), labels, return_dict=False)[0]
 
     def _read_losses(self, unread: list[Tensor], done: int) -> list[float]:

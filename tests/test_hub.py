@@ -152,10 +152,11 @@ def test_no_network_gets_one_line(machine, checkpoint):
 def test_a_card_gives_the_licence_and_keeps_names_as_text(checkpoint, tmp_path):
     base = shutil.copytree(checkpoint, tmp_path / "<img src=x> | {{ 1 }}")
     (base / "README.md").write_bytes(b"\xef\xbb\xbf---\r\nlicense: cc-by-nc-4.0\r\n---\r\n")
-    options = {"usage": "", "recipe": {}, "figures": [{"loss": 1.0}], "method": ""}
+    options = {"usage": "", "recipe": {"decay": 0.9999}, "figures": [{"loss": 1.0}], "method": ""}
     cards.write_card(tmp_path, title=base.name, base=Checkpoint(base), dataset="a/b", **options)
     card = ModelCard.load(tmp_path / "README.md")
     assert (card.data.license, card.data.datasets, card.data.base_model) == ("cc-by-nc-4.0", ["a/b"], None)
+    assert "| decay | 0.9999 |" in card.text
     assert r"| base model | \<img src=x\> \| {{ 1 }} |" in card.text
 
 

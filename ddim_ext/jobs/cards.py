@@ -59,7 +59,8 @@ def write_card(
         "its licence": base and (licence or "not stated"),
         "data": public_name(dataset) if dataset else "none",
     }
-    settings = [{"setting": key, "value": value} for key, value in (origin | dict(recipe)).items() if value is not None]
+    stated = {key: f"{each:.4g}" if isinstance(each, float) else each for key, each in (origin | dict(recipe)).items()}
+    settings = [{"setting": key, "value": value} for key, value in stated.items() if value is not None]
     sections = [
         f"---\n{data.to_yaml()}\n---",
         f"# {markdown_text(title)}",

@@ -141,8 +141,8 @@ class _Distillation:
         }
         rows = {
             "teacher, converged": converged,
-            f"student, {steps} steps": student,
-            f"teacher, {steps} DDIM steps": teacher,
+            f"{steps}-step student": student,
+            f"teacher, {steps}-step DDIM": teacher,
         }
         return {"steps": steps, **errors}, reports.labelled_rows(
             {k: pixels.quantize(v[:_PICTURES]) for k, v in rows.items()}

@@ -46,13 +46,15 @@ def write_plot(path: Path, x_label: str, panels: Mapping[str, Curves], log_x: bo
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-    figure = Figure(figsize=(max(7, 5 * len(panels)), 4.5), layout="constrained")
+    legend_rows = max(map(len, panels.values())) / len(panels)
+    figure = Figure(figsize=(max(7, 5 * len(panels)), 4 + 0.18 * legend_rows), layout="constrained")
     for axes, (measure, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for name, points in curves.items():
+        for index, (name, points) in enumerate(curves.items()):
             label = " " + name.replace("$", r"\$")  # Matplotlib reads $ as mathematics and hides a leading _
-            axes.plot(*zip(*sorted(points), strict=True), marker="o" if len(points) < 20 else "", label=label)
+            style = ("o" if len(points) < 20 else "") + ("-", "--", ":")[index // 10 % 3]  # there are ten colours
+            axes.plot(*zip(*sorted(points), strict=True), style, label=label)
         axes.set(xlabel=x_label, ylabel=measure, xscale="log" if log_x else "linear", yscale="log")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
         if log_x:
             axes.set_xticks(sorted({x for points in curves.values() for x, _ in points}))
         for axis in (axes.xaxis, axes.yaxis):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from ddim_ext import pixels
@@ -14,6 +15,8 @@ from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.sampler import Sampler
 from ddim_ext.jobs.storage import run_folder, write_image
 from ddim_ext.options import InterpolateOptions, job
+
+_GIF_HEIGHT = 256
 
 
 @dataclass
@@ -48,9 +51,16 @@ def interpolate(options: InterpolateOptions) -> InterpolateResult:
             batches = sampler.in_batches(range(options.num_frames), decode, sampler.calls)
             frames = torch.cat([batch for _, batch in processes.progress("interpolating", batches, unit="batch")])
             write_image(result.strip, pixels.tile([frames]))
-            first, *rest = (pixels.tile([[frame]], cell_height=256) for frame in frames)
+            first, *rest = map(_gif_frame, frames)
             write_image(result.animation, first, save_all=True, append_images=rest + rest[-2::-1], duration=100, loop=0)
     return result
+
+
+def _gif_frame(frame: Tensor) -> Image.Image:
+    """Enlarged after its palette is chosen, which is slow on many pixels."""
+    small = pixels.tile([[frame]], cell_height=1).quantize()
+    zoom = max(1, _GIF_HEIGHT // small.height)
+    return small.resize((small.width * zoom, small.height * zoom), Image.Resampling.NEAREST)
 
 
 def _read_end(text: str, shape: tuple[int, int, int]) -> tuple[Tensor | int, str]:

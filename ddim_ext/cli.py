@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         chosen.check()
         with _output_to_stderr():
             result = getattr(import_module(f"ddim_ext.jobs.{name}"), name)(**vars(chosen))
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, MemoryError) as error:
         if os.environ.get("DDIM_EXT_TRACEBACK"):
             raise
         sys.exit(f"ddim-ext: error: {' '.join(str(error).split())}")

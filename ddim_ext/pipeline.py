@@ -14,7 +14,7 @@ from ddim_ext import checks, pixels
 from ddim_ext.checkpoints import HUB_KEYWORDS, Checkpoint
 from ddim_ext.core.noise import draw_noise, generators_for, slerp
 from ddim_ext.runtime import Network, image_shape
-from ddim_ext.sampling import Generators, run_scheduler, step_count
+from ddim_ext.sampling import Generators, is_replayable, replay_scheduler, run_scheduler, step_count
 from ddim_ext.schedulers.calibrated import CalibratedScheduler
 from ddim_ext.schedulers.inversion import InverseScheduler
 from ddim_ext.schedulers.specs import saved_scheduler
@@ -36,6 +36,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     model_cpu_offload_seq = "unet"
     precision = "auto"
     _network: Network | None = None
+    _weights_may_change = True
 
     def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin) -> None:
         super().__init__()
@@ -78,9 +79,11 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     @property
     def network(self) -> Network:
         """The tuned twin of `unet`, rebuilt whenever that has changed."""
-        if self._network is None or not self._network.serves(self.unet, self.precision):
-            self._network = Network(self.unet, self.precision)
-        return self._network
+        known = self._network
+        is_same = known is not None and known.model is self.unet and known.precision == self.precision
+        if known is None or not is_same or (self._weights_may_change and not known.is_current()):
+            known = self._network = Network(self.unet, self.precision)
+        return known
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -131,7 +134,8 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             changes = callback_on_step_end and callback_on_step_end(self, index, timestep, {"latents": state})
             return changes.get("latents", state) if changes else state
 
-        samples = self._run(self.scheduler, latents, num_inference_steps, class_labels, generator, after_step)
+        callback = None if callback_on_step_end is None else after_step
+        samples = self._run(self.scheduler, latents, num_inference_steps, class_labels, generator, callback)
         images = samples if output_type == "latent" else self._format(self.to_images(samples), output_type)
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
@@ -208,6 +212,8 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         labels = self.checked_labels(class_labels, len(start))
         scheduler.set_timesteps(step_count(scheduler, steps))
         start = start.to(device, torch.promote_types(start.dtype, torch.float32))
+        if after_step is None and network.can_replay and is_replayable(scheduler, start):
+            return replay_scheduler(network, scheduler, start, labels, generator)
         result = run_scheduler(network, scheduler, start, labels, generator, after_step, self.progress_bar)
         self.maybe_free_model_hooks()
         return result

@@ -1,26 +1,31 @@
-"""How the network runs: on which device, in which precision, and whether it is compiled."""
+"""How the network runs: on which device, in which precision, and whether it is compiled and replayed."""
 
 import logging
 import time
-from collections.abc import Collection, Iterator
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ddim_ext import checks
+from ddim_ext import checks, graphs
 from ddim_ext.checkpoints import HALF_DTYPES, fingerprint
+from ddim_ext.core.process import sent
 from ddim_ext.tuning import can_be_tuned, tuned_twin
 
 logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Compiling takes about a minute. These are the shortest jobs, in seconds, that it is expected to repay.
 _COMPILE_BREAK_EVEN = {"cpu": 3600.0, "cuda": 150.0}
-_CALLS_BEFORE_DECIDING = 5
+_TIMED_CALLS = 4
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -80,13 +85,16 @@ class Network:
     def __init__(self, model: Any, precision: str = "auto") -> None:
         checks.one_of("precision", precision, ("auto", *DTYPES))
         self.model, self.precision = model, precision
-        self.calls = 0
+        self._device = model.device
         self._signature = _signature(model)
         self._fingerprint = cache(partial(fingerprint, model))
         self._is_tuned = can_be_tuned(model)
         self.dtype = self._choose_dtype()
         prepack = model.device.type == "cpu" and _can_prepack(self.dtype)
         self._eager = tuned_twin(model, self.dtype, prepack) if self._is_tuned else model
+        self._may_replay = self._is_tuned and model.device.type in graphs.GRAPH_DEVICES and not _hooks(model)
+        self._graphs = graphs.Graphs(model.device)
+        self._weakly = weakref.proxy(self)  # for the graphs, whose memory a reference cycle would hold on to
         self._compiled: Any = None
         self._compiled_shape: torch.Size | None = None
         self.expect(0)
@@ -103,64 +111,129 @@ class Network:
             return DTYPES[self.precision]
         return self.model.dtype if self.model.dtype.itemsize == 2 else native_half(self.model.device) or torch.float32
 
-    def serves(self, model: Any, precision: str) -> bool:
-        """Whether this still stands for `model`, whose weights may have been trained, swapped or moved."""
-        return model is self.model and precision == self.precision and _signature(model) == self._signature
+    def is_current(self) -> bool:
+        """Whether this still stands for its model, whose weights may have been trained, swapped or moved."""
+        return _signature(self.model) == self._signature
 
     def is_one_of(self, fingerprints: Collection[str]) -> bool:
         return any(self._fingerprint(dtype) in fingerprints for dtype in HALF_DTYPES)
 
     def expect(self, image_calls: int) -> None:
         """Announce a job of this many single-image calls, so that a long one is compiled early."""
-        self._expected, self._timed_images, self._timed_calls, self._seconds = image_calls, 0, 0, 0.0
+        self._expected, self._done = image_calls, 0
+        self._seconds_per_image: list[float] = []
 
     def __call__(self, sample: Tensor, timestep: Tensor, class_labels: Tensor | None = None) -> Tensor:
-        self.calls += 1
-        conditions = {} if class_labels is None else {"class_labels": class_labels}
         if not self._is_tuned:
+            conditions = {} if class_labels is None else {"class_labels": class_labels}
             return self.model(sample.to(self.dtype), timestep, **conditions).sample.to(sample.dtype)
-        inputs = sample.to(torch.float32, memory_format=torch.channels_last)
-        timestep = timestep.to(sample.device).expand(len(sample))
-        with torch.no_grad(), exact_float32(inputs.is_cuda and self.dtype == torch.float32):
-            if self._compiled_shape is None and self._repays_compiling():
-                self._compile(inputs, timestep, conditions)
-            network = self._compiled if sample.shape == self._compiled_shape else self._eager
-            started = time.perf_counter()
-            output = network(inputs, timestep, **conditions).sample
-            self._note_time(time.perf_counter() - started, len(sample))
-        # A copy, because a CUDA graph overwrites its output on the next call.
+        inputs = sample, sent(timestep, sample.device).expand(len(sample)), class_labels
+        if self._repays_compiling():
+            self._compile(sample)
+        self._done += len(sample)
+        if self.can_replay:
+            return self._replayed_call(*inputs)
+        return self._timed(*inputs) if self._is_timing else self._forward(*inputs)
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether calls may go into a CUDA graph, which would skip hooks, timing and compiling."""
+        return self._may_replay and not self._is_timing and not self._repays_compiling()
+
+    def replay(self, name: Hashable, loop: Callable[..., Tensor], calls: int, start: Tensor, *others: Any) -> Tensor:
+        """`loop(network, start, *others)`, which calls the network `calls` times, as one CUDA graph."""
+        self._done += calls * len(start)
+        return self._graphs.run(name, partial(loop, partial(Network._replayed_call, self._weakly)), start, *others)
+
+    def _replayed_call(self, sample: Tensor, timestep: Tensor, class_labels: Tensor | None) -> Tensor:
+        forward = partial(Network._forward, self._weakly)
+        return self._graphs.run("call", forward, sample, timestep.expand(len(sample)), class_labels)
+
+    def _forward(self, sample: Tensor, timesteps: Tensor, class_labels: Tensor | None) -> Tensor:
+        network = self._compiled if sample.shape == self._compiled_shape else self._eager
+        with torch.inference_mode(), exact_float32(sample.is_cuda and self.dtype == torch.float32):
+            # Fresh copies look alike to the compiler wherever they came from, so it never recompiles inside a graph.
+            inputs = sample.to(torch.float32, memory_format=torch.channels_last, copy=True)
+            conditions = [
+                None if each is None else each.clone(memory_format=torch.contiguous_format)
+                for each in (timesteps, class_labels)
+            ]
+            output = network(inputs, *conditions).sample
         return output.to(sample.dtype, memory_format=torch.contiguous_format, copy=True)
 
-    def _note_time(self, seconds: float, images: int) -> None:
-        if self.calls > 1:  # the first call also chooses kernels
-            self._seconds += seconds
-            self._timed_images += images
-            self._timed_calls += 1
+    @property
+    def _is_timing(self) -> bool:
+        return len(self._seconds_per_image) < _TIMED_CALLS
+
+    def _timed(self, sample: Tensor, timesteps: Tensor, class_labels: Tensor | None) -> Tensor:
+        started = time.perf_counter()
+        output = self._forward(sample, timesteps, class_labels)
+        if sample.is_cuda:
+            torch.cuda.synchronize(sample.device)
+        self._seconds_per_image.append((time.perf_counter() - started) / len(sample))
+        return output
 
     def _repays_compiling(self) -> bool:
-        if self._timed_calls < _CALLS_BEFORE_DECIDING:
+        if self._is_timing or self._compiled_shape is not None:
             return False
         # With no job announced, the best guess is that as much work lies ahead as behind.
-        remaining = self._expected - self._timed_images if self._expected else self._timed_images
-        break_even = _COMPILE_BREAK_EVEN.get(self.model.device.type, float("inf"))
-        return remaining * self._seconds / self._timed_images > break_even
+        remaining = self._expected - self._done if self._expected else self._done
+        return repays_compiling(remaining * min(self._seconds_per_image), self._device)
 
-    def _compile(self, inputs: Tensor, timestep: Tensor, conditions: dict[str, Tensor]) -> None:
+    def _compile(self, sample: Tensor) -> None:
         """Compile for this batch shape alone. Any other, such as a short last batch, runs eagerly."""
-        self._compiled_shape = inputs.shape
-        options = {"triton.cudagraphs": True} if inputs.is_cuda else {"freezing": True}
+        self._graphs.clear()
         twin = tuned_twin(self.model, self.dtype, prepack=False)
-        self._compiled = torch.compile(twin, dynamic=False, options=dict(options))
+        self._compiled = compiled(twin, freezing=not sample.is_cuda)
+        self._compiled_shape = sample.shape
+
+
+def repays_compiling(seconds: float, device: torch.device) -> bool:
+    """Whether this much work ahead is expected to end sooner if it is compiled first."""
+    return seconds > _COMPILE_BREAK_EVEN.get(device.type, float("inf"))
+
+
+def compiled(model: Callable[..., Any], freezing: bool = False) -> Callable[..., Any]:
+    """`torch.compile`, or the model as it is on a machine that cannot compile."""
+    chosen = torch.compile(model, dynamic=False, options={"freezing": freezing})
+
+    def call(*inputs: Any) -> Any:
+        nonlocal chosen
         try:
-            self._compiled(inputs, timestep, **conditions)
+            return chosen(*inputs)
         except torch._dynamo.exc.TorchDynamoException as error:  # most often, no C++ compiler
             logger.warning("Running without compilation: %s", str(error).splitlines()[0])
-            self._compiled = self._eager
+            chosen = model
+            return model(*inputs)
+
+    return call
+
+
+def in_fitting_batches(
+    items: Sequence[Item], work: Callable[[Sequence[Item]], Result], owner: Any
+) -> Iterator[tuple[Sequence[Item], Result]]:
+    """Each batch of `owner.batch_size` items, with its result. That size halves whenever memory runs out."""
+    done = 0
+    while done < len(items):
+        batch = items[done : done + owner.batch_size]
+        try:
+            result = work(batch)
+        except torch.OutOfMemoryError as error:
+            if len(batch) == 1:
+                raise MemoryError(f"one image does not fit in the device's memory: {error}") from error
+            owner.batch_size = len(batch) // 2
+            continue
+        done += len(batch)
+        yield batch, result
 
 
 def _can_prepack(dtype: torch.dtype) -> bool:
     on_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return on_x86 and dtype in (torch.float32, native_half(torch.device("cpu")))
+
+
+def _hooks(model: nn.Module) -> int:
+    return sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in model.modules())
 
 
 @torch.no_grad()
@@ -170,6 +243,7 @@ def _signature(model: nn.Module) -> Any:
     sums = torch.stack([weight.sum(dtype=torch.float32) for weight in weights]).tolist() if weights else []
     return (
         can_be_tuned(model),
+        _hooks(model),
         [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights],
         sums,
     )

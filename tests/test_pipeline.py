@@ -233,16 +233,6 @@ def test_slerp_moves_evenly_on_the_sphere():
     torch.testing.assert_close(slerp(x, x, torch.tensor([0.3]))[0], x)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("auto", 0.03)])
-def test_cuda_matches_the_cpu(pipe, precision, tolerance):
-    expected = run(pipe, batch_size=2)
-    pipe.precision = precision
-    pipe.to("cuda").network.expect(10**12)
-    for _ in range(4):  # eager at first, then compiled
-        assert rmse(run(pipe, batch_size=2).cpu(), expected) < tolerance
-
-
 def test_an_edit_to_the_saved_model_description_holds(tmp_path):
     GeneralizedDDIMPipeline(tiny_unet(), ProbabilityFlowScheduler(solver="heun")).save_pretrained(tmp_path)
     path = tmp_path / "scheduler" / "scheduler_config.json"

@@ -3,7 +3,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from filelock import FileLock
 from helpers import flags, launch_two, python, read_pngs
 
@@ -11,7 +10,6 @@ import ddim_ext
 from ddim_ext.cli import main
 from ddim_ext.core.noise import generators_for
 from ddim_ext.jobs.images import open_images
-from ddim_ext.runtime import Network
 
 OPTIONS = {"num_images": 5, "num_inference_steps": 3, "precision": "fp32", "eta": 0.5}
 
@@ -70,19 +68,6 @@ def test_other_files_and_other_jobs_are_left_alone(checkpoint, tmp_path):
     with pytest.raises(ValueError, match="not from this job"):
         ddim_ext.sample(checkpoint, **OPTIONS, output_dir=tmp_path)
     assert (tmp_path / "000000.png").read_text() == "mine"
-
-
-def test_the_batch_shrinks_when_memory_runs_out(checkpoint, finished, tmp_path, monkeypatch):
-    call = Network.__call__
-
-    def small_memory(self, sample, *rest):
-        if len(sample) > 1:
-            raise torch.OutOfMemoryError
-        return call(self, sample, *rest)
-
-    monkeypatch.setattr(Network, "__call__", small_memory)
-    ddim_ext.sample(checkpoint, **OPTIONS, output_dir=tmp_path)
-    assert abs(read_pngs(tmp_path) - read_pngs(finished)).max() <= 1
 
 
 def test_two_processes_share_the_work(checkpoint, finished, tmp_path):

@@ -51,9 +51,14 @@ def working_dtype(samples: Tensor) -> torch.dtype:
     return torch.promote_types(samples.dtype, torch.float32)
 
 
+def sent(values: Tensor, device: torch.device) -> Tensor:
+    """On `device`. A plain copy to a GPU would make the host wait for all the work queued there."""
+    return values.to(device, non_blocking=device.type == "cuda")
+
+
 def per_sample(values: Tensor, samples: Tensor) -> Tensor:
     """One value, or one for each sample, shaped to broadcast over `samples`."""
-    return values.to(working_dtype(samples)).to(samples.device).reshape(-1, *[1] * (samples.ndim - 1))
+    return sent(values.to(working_dtype(samples)), samples.device).reshape(-1, *[1] * (samples.ndim - 1))
 
 
 def named_betas(name: str, count: int, start: float, end: float) -> Tensor:

@@ -57,7 +57,7 @@ class _Distillation:
         self.schedulers = plan_students(self.ddim, options)
         self.student = trainable_copy(self.teacher.pipe.unet)
         passes = 1 if self.halves else options.target_steps
-        self.trainer = Trainer(self.student, options, self.processes, rate=1e-4, passes=passes)
+        self.trainer = Trainer(self.student, options, self.processes, 1e-4, passes, len(self.schedulers))
         self.teacher.pipe.precision = self.trainer.precision
 
         self.recipe: dict[str, Any] = {

@@ -1,11 +1,12 @@
 """`ddim-ext evaluate`: FID, KID, precision and recall."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ddim_ext import pixels
 from ddim_ext.checkpoints import Checkpoint
-from ddim_ext.jobs.evaluation.scoring import Scorer, Scores, require_enough
+from ddim_ext.jobs.evaluation.scoring import Batches, Scorer, Scores, require_enough
 from ddim_ext.jobs.images import open_images
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.sampler import Sampler
@@ -22,19 +23,21 @@ def evaluate(options: EvaluateOptions) -> Scores:
         images = open_images(options.samples, options.image_column, options.split)
         count = min(len(images), options.num_images or len(images))
         require_enough(options.samples, count)
-        images.survey()  # refuses a bad file before the long part
+        digest = images.survey().digest  # refuses a bad file before the long part
         scorer = Scorer(options.reference, options, processes)
-        return scorer.score(scorer.batches_of(images, count), count)
+        return scorer.score(scorer.source_of(images, count), count, digest)
 
     count = options.num_images or _DEFAULT_SAMPLES
     require_enough("The sample", count)
     sampler = Sampler(options.samples, options, processes.device)
     scorer = Scorer(options.reference, options, processes)
-    made = sampler.images(processes.share(range(count)))
-    scores = scorer.score(((indices, pixels.quantize(batch)) for indices, batch in made), count)
-    return replace(
-        scores, protocol=scores.protocol | {"sampler": sampler.model_settings() | sampler.sampler_settings()}
-    )
+    settings = sampler.model_settings() | sampler.sampler_settings()
+
+    def sample(indices: Sequence[int]) -> Batches:
+        return ((batch, pixels.quantize(images)) for batch, images in sampler.images(indices))
+
+    scores = scorer.score(sample, count, settings)
+    return replace(scores, protocol=scores.protocol | {"sampler": settings})
 
 
 def _is_model(source: str) -> bool:

@@ -82,10 +82,10 @@ class ImageSet(ABC):
         """A uint8 batch fitted to (channels, height, width)."""
         return torch.stack([self.pixels(index, shape[0], (shape[1], shape[2])) for index in indices])
 
-    def survey(self) -> Survey:
-        """Read every header, so that an unreadable or oversized image is refused before a long job."""
+    def survey(self, indices: Sequence[int] | None = None) -> Survey:
+        """Read these images' headers, or all, so that an unreadable or oversized image is refused before a long job."""
         digest, sizes, is_grey = hashlib.sha256(), Counter[tuple[int, int]](), True
-        for index in range(len(self)):
+        for index in range(len(self)) if indices is None else indices:
             image: Any = self.open(index)
             digest.update(hashlib.sha256(image.fp.getvalue()).digest())
             sizes[image.size] += 1

@@ -1,8 +1,8 @@
 """`ddim-ext invert`: the latents of real images, and their reconstructions."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ddim_ext import pixels
 from ddim_ext.jobs.images import open_images
+from ddim_ext.jobs.parts import Parts
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.reports import labelled_rows
 from ddim_ext.jobs.sampler import Sampler
@@ -59,19 +60,16 @@ def invert(options: InvertOptions) -> InvertResult:
     data = {"images": images.survey().digest, "num_images": count, "label_column": options.label_column}
     settings = {"job": "invert", **data, **sampler.model_settings(), **sampler.sampler_settings()}
     with run_folder(options.output_dir, processes, settings, {"model": options.model}) as folder:
-        whole, parts = folder / "latents.safetensors", folder / "parts"
+        whole, parts = folder / "latents.safetensors", Parts(folder / "parts", "latents")
         if not processes.any(whole.exists()):
-            parts.mkdir(exist_ok=True)
-            done = {index for part in parts.glob("[0-9]*") for index in read_tensors(part)[1]["indices"]}
-            missing = processes.share([index for index in range(count) if index not in done])
-            processes.wait()
-            with processes.progress("inverting", total=len(missing), unit="image") as bar:
-                for indices, latents in sampler.in_batches(missing, encode, sampler.steps):
-                    write_tensors(parts / f"{indices[0]}.safetensors", {"latents": latents}, {"indices": indices})
-                    bar.update(len(indices))
+            share, make = processes.share(range(count)), partial(sampler.in_batches, work=encode, calls=sampler.steps)
+            for _ in processes.counted("inverting", parts.complete(share, make), len(share)):
+                pass
             processes.wait()
             if processes.is_main:
-                tensors = {"latents": _joined(parts, (count, *pipe.image_shape))}
+                tensors = {"latents": torch.empty(count, *pipe.image_shape)}
+                for indices, latents in parts.complete(range(count), make):
+                    tensors["latents"][list(indices)] = latents.cpu()
                 names = {"images": [images.short_name(index) for index in range(count)]}
                 write_tensors(whole, tensors if classes is None else tensors | {"class_labels": classes}, names)
             processes.wait()
@@ -84,15 +82,7 @@ def invert(options: InvertOptions) -> InvertResult:
 
         rebuilt = torch.cat([batch for _, batch in sampler.in_batches(shown, decode, sampler.calls)])
         if processes.is_main:
-            shutil.rmtree(parts, ignore_errors=True)
+            parts.remove()
             sheet = labelled_rows({"original": originals, "reconstruction": pixels.quantize(rebuilt)})
             write_image(folder / "reconstructions.png", sheet)
     return InvertResult(whole, count, (rebuilt - originals / 255).square().mean().item())
-
-
-def _joined(parts: Path, shape: tuple[int, ...]) -> Tensor:
-    latents = torch.empty(shape)
-    for part in parts.glob("[0-9]*"):
-        tensors, notes = read_tensors(part)
-        latents[notes["indices"]] = tensors["latents"]
-    return latents

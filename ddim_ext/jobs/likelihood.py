@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from ddim_ext.core import bound, grids, process
 from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.jobs.images import open_images
+from ddim_ext.jobs.parts import CachedParts
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.sampler import Sampler
 from ddim_ext.options import LikelihoodOptions, job
@@ -61,12 +63,18 @@ def likelihood(options: LikelihoodOptions) -> Likelihood:
         generators = generators_for(options.seed, indices, "likelihood")
         return bound_terms(pipe.network, scheduler, clean, calls, generators, classes, processes.device)
 
+    data = {
+        "images": images.survey(chosen).digest,
+        "labels": None if labels is None else labels.tolist(),
+        "chosen": chosen,
+    }
+    parts = CachedParts(["likelihood", data, sampler.model_settings(), scheduler.model_options, calls])
+    share, make = processes.share(chosen), partial(sampler.in_batches, work=measure, calls=calls)
     sums = torch.zeros(4, dtype=torch.float64)
-    with processes.progress("likelihood", total=len(processes.share(chosen)), unit="image") as bar:
-        for indices, terms in sampler.in_batches(processes.share(chosen), measure, calls):
-            sums += torch.cat([terms.sum(0), terms.sum(1).square().sum()[None]])
-            bar.update(len(indices))
+    for _, terms in processes.counted("likelihood", parts.complete(share, make), len(share)):
+        sums += torch.cat([terms.sum(0), terms.sum(1).square().sum()[None]])
     prior, denoising, reconstruction, mean_square = (processes.total(sums) / len(chosen)).tolist()
+    parts.remove()
     total = prior + denoising + reconstruction
     error = math.sqrt(max(0, mean_square - total**2) / (len(chosen) - 1)) if len(chosen) > 1 else None
     return Likelihood(total, error, prior, denoising, reconstruction, len(chosen), calls)

@@ -1,14 +1,16 @@
 """Sharing a job between the processes of `accelerate launch`."""
 
 import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
 from tqdm.auto import tqdm
 
 from ddim_ext.runtime import pick_device
+
+Batch = TypeVar("Batch", bound=tuple[Sequence[int], Any])
 
 
 def require_synchronised(state: Any) -> None:
@@ -60,3 +62,10 @@ class Processes:
     def progress(self, description: str, iterable: Iterable[Any] | None = None, **options: Any) -> Any:
         # Slow updates keep a log file short.
         return tqdm(iterable, description, disable=not self.is_main, mininterval=1, **options)
+
+    def counted(self, description: str, batches: Iterable[Batch], total: int, leave: bool = True) -> Iterator[Batch]:
+        """`batches`, each of which begins with its images' indices, under a progress bar."""
+        with self.progress(description, total=total, unit="image", leave=leave) as bar:
+            for batch in batches:
+                yield batch
+                bar.update(len(batch[0]))

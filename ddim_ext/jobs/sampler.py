@@ -15,7 +15,7 @@ from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.storage import Stored, cached_tensors
 from ddim_ext.options import RuntimeOptions, SamplerOptions
 from ddim_ext.pipeline import GeneralizedDDIMPipeline
-from ddim_ext.runtime import default_batch_size
+from ddim_ext.runtime import default_batch_size, in_fitting_batches
 from ddim_ext.sampling import call_count, step_count
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
@@ -36,9 +36,8 @@ class Sampler:
         self.steps = step_count(scheduler, sampling.num_inference_steps)
         self.class_label = sampling.class_label
 
-        self.pipe = quiet_pipeline(self.checkpoint.weights_source().load_unet(), scheduler, options.precision).to(
-            device
-        )
+        unet = self.checkpoint.weights_source().load_unet()
+        self.pipe = quiet_pipeline(unet, scheduler, options.precision).to(device)
         self.pipe.checked_labels(self.labels([0]), 1)
         self.batch_size = options.batch_size or default_batch_size(device, self.pipe.image_shape)
         self.use(scheduler, self.steps)
@@ -88,18 +87,7 @@ class Sampler:
     ) -> Iterator[tuple[Sequence[int], Result]]:
         """Apply `work`, which calls the network `calls` times, to each batch. The batch halves when memory runs out."""
         self.pipe.network.expect(len(indices) * calls)
-        done = 0
-        while done < len(indices):
-            batch = indices[done : done + self.batch_size]
-            try:
-                result = work(batch)
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
-                    raise
-                self.batch_size = len(batch) // 2
-                continue
-            done += len(batch)
-            yield batch, result
+        return in_fitting_batches(indices, work, self)
 
     def noise(self, indices: Sequence[int], purpose: str = "sample") -> Tensor:
         return draw_noise(generators_for(self.seed, indices, purpose), self.pipe.image_shape)
@@ -117,19 +105,15 @@ class Sampler:
     def accurate_solver(self, steps: int) -> tuple[BaseScheduler, int]:
         """The default ODE solver and its step count. A student follows no ODE, so its own steps stand in."""
         saved = saved_scheduler(self.model_config)
-        if saved.config.get("distilled_steps"):
-            return saved, saved.config.distilled_steps
+        if saved.distilled_steps:
+            return saved, saved.distilled_steps
         return ProbabilityFlowScheduler.default_for(self.model_config), min(steps, len(saved))
 
     def gathered(self, processes: Processes, count: int, purpose: str = "sample") -> Tensor:
         """The first `count` images, made by all the processes together."""
-        images = torch.zeros(count, *self.pipe.image_shape)
-        with processes.progress(
-            f"{self.calls} calls", total=len(processes.share(range(count))), unit="image", leave=False
-        ) as bar:
-            for indices, batch in self.images(processes.share(range(count)), purpose):
-                images[list(indices)] = batch.cpu()
-                bar.update(len(indices))
+        images, share = torch.zeros(count, *self.pipe.image_shape), processes.share(range(count))
+        for indices, batch in processes.counted(f"{self.calls} calls", self.images(share, purpose), len(share), False):
+            images[list(indices)] = batch.cpu()
         return processes.total(images)
 
     def converged_images(self, folder: Path, processes: Processes, count: int, purpose: str = "sample") -> Tensor:
@@ -143,7 +127,8 @@ class Sampler:
 
 
 def quiet_pipeline(unet: Any, scheduler: Any, precision: str) -> GeneralizedDDIMPipeline:
+    """For weights that stay as they are, so that no batch waits for the device to check them."""
     pipe = GeneralizedDDIMPipeline(unet, scheduler)
-    pipe.precision = precision
+    pipe.precision, pipe._weights_may_change = precision, False
     pipe.set_progress_bar_config(disable=True)
     return pipe

@@ -1,7 +1,5 @@
 """`ddim-ext sweep`: samplers crossed with step counts, on the same noises."""
 
-import hashlib
-import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +14,7 @@ from ddim_ext import pixels
 from ddim_ext.core import metrics
 from ddim_ext.jobs import reports
 from ddim_ext.jobs.evaluation.scoring import Scorer, require_enough
+from ddim_ext.jobs.parts import key_of
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.sampler import Sampler
 from ddim_ext.jobs.storage import Stored, cached_tensors, run_folder, write_image, write_text
@@ -67,8 +66,7 @@ def sweep(options: SweepOptions) -> SweepResult:
         rows, pictures = [], {"converged": pixels.quantize(converged[:_PICTURES])}
         for spec, scheduler, steps in processes.progress("sweep", cells, unit="cell"):
             sampler.use(scheduler, steps)
-            key = hashlib.sha256(json.dumps(sampler.sampler_settings(), default=str).encode()).hexdigest()[:16]
-            path = folder / "cells" / f"{key}.safetensors"
+            path = folder / "cells" / f"{key_of(sampler.sampler_settings(), 16)}.safetensors"
             measure = partial(_measure, sampler, processes, scorer, converged, options.num_images)
             saved, figures = cached_tensors(path, processes, measure)
             rows.append({"scheduler": spec, "steps": steps, "calls": sampler.calls, **figures})
@@ -81,9 +79,9 @@ def sweep(options: SweepOptions) -> SweepResult:
 def _measure(sampler: Sampler, processes: Processes, scorer: Scorer | None, converged: Tensor, count: int) -> Stored:
     compared, seconds = torch.zeros_like(converged), torch.zeros((), dtype=torch.float64)
 
-    def batches() -> Iterator[tuple[Sequence[int], Tensor]]:
+    def batches(share: Sequence[int]) -> Iterator[tuple[Sequence[int], Tensor]]:
         started = time.perf_counter()
-        for indices, images in sampler.images(processes.share(range(count))):
+        for indices, images in sampler.images(share):
             images = images.cpu()
             seconds.add_(time.perf_counter() - started)
             kept = [index for index in indices if index < len(compared)]
@@ -93,10 +91,10 @@ def _measure(sampler: Sampler, processes: Processes, scorer: Scorer | None, conv
 
     distances = {}
     if scorer is None:
-        for _ in batches():
+        for _ in batches(processes.share(range(count))):
             pass
     else:
-        scores = scorer.score(batches(), count)
+        scores = scorer.score(batches, count)
         distances = {"fid": scores.fid, "kid": scores.kid, "kid_standard_error": scores.kid_standard_error}
     images = processes.total(compared)
     figures = {

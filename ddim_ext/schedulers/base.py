@@ -241,9 +241,14 @@ class BaseScheduler(SchedulerMixin, ConfigMixin):
         return {name: self.config[name] for name in _keywords(BaseScheduler)}
 
     @property
+    def distilled_steps(self) -> int | None:
+        """For a student, which follows no ODE, the step count that it was trained for."""
+        return None
+
+    @property
     def default_steps(self) -> int | None:
         """The step count that this scheduler was made for, if there is one."""
-        return None
+        return self.distilled_steps
 
     def _labels(self, grid: Tensor) -> Tensor:
         """What the network is told at these timesteps."""

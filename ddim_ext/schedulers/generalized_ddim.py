@@ -57,7 +57,7 @@ class GeneralizedDDIMScheduler(BaseScheduler):
         self._use_grid(self.timesteps)
 
     @property
-    def default_steps(self) -> int | None:
+    def distilled_steps(self) -> int | None:
         return self.config.distilled_steps
 
     def set_timesteps(
@@ -104,7 +104,7 @@ class GeneralizedDDIMScheduler(BaseScheduler):
             self._tables[eta] = self._build_table(eta)
         table, index = self._tables[eta], host_value(timestep)
         if index is None:
-            indices = torch.as_tensor(timestep, device=sample.device).long().flatten()
+            indices = process.sent(torch.as_tensor(timestep), sample.device).long().flatten()
             return as_row(table.beside(sample).index_select(0, indices), sample)
         if not 0 <= index < len(table.on_host) or index % 1:
             raise ValueError(f"timestep must be a whole number from 0 to {len(self) - 1}; got {index}")

@@ -22,18 +22,21 @@ class InverseScheduler(MultistepScheduler):
                 "inversion needs a ProbabilityFlowScheduler, or a GeneralizedDDIMScheduler with eta=0; "
                 f"the pipeline has a {type(forward).__name__}" + (f" with eta={forward.config.eta}" if is_ddim else "")
             )
-        super().__init__({"timestep_spacing": forward.config.timestep_spacing}, **forward.model_options)
-        self._solver = "euler" if is_ddim else forward.config.solver
-        self._lands_clean = not is_ddim or forward.config.set_alpha_to_one
+        undone = {
+            "timestep_spacing": forward.config.timestep_spacing,
+            "solver": "euler" if is_ddim else forward.config.solver,
+            "lands_clean": not is_ddim or forward.config.set_alpha_to_one,
+        }
+        super().__init__(undone, **forward.model_options)
 
     def set_timesteps(self, num_inference_steps: int, device: str | torch.device | None = None) -> None:
         grid = self._choose_grid(num_inference_steps, None).flip(0)
         mirrored = 1 / grids.sigma_bars_at(grid, self.sigma_bars)
-        origin = torch.tensor(torch.inf, dtype=torch.float64) if self._lands_clean else 1 / self.sigma_bars[0]
-        from_top = self._solver == "multistep" and self.config.timestep_spacing == "auto"
+        origin = torch.tensor(torch.inf, dtype=torch.float64) if self.config.lands_clean else 1 / self.sigma_bars[0]
+        from_top = self.config.solver == "multistep" and self.config.timestep_spacing == "auto"
         target = 1 / self.sigma_bars[-1] if from_top else mirrored[-1]
         # An Euler step is undone by an implicit Euler step: a corrector on one estimate.
-        orders = (2, 1) if self._solver == "euler" else (3, 4)
+        orders = (2, 1) if self.config.solver == "euler" else (3, 4)
         self._use_table(grid, solvers.multistep_table(mirrored, target, *orders, origin), device)
         assert self._table is not None
         alpha, sigma = self.level_at(self._labels(grid))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ddim_ext import pixels
 from ddim_ext.checkpoints import fingerprint
 from ddim_ext.options import FeatureOptions
-from ddim_ext.runtime import exact_float32
+from ddim_ext.runtime import exact_float32, in_fitting_batches
 
 
 class Extractor(ABC):
@@ -32,8 +32,7 @@ class Extractor(ABC):
         """Features of uint8 images of any sizes."""
         colour = [image if len(image) == 3 else pixels.to_pixels(pixels.to_pil(image)) for image in images]
         with exact_float32(self.device.type == "cuda"):
-            starts = range(0, len(colour), self.batch_size)
-            return torch.cat([self._features(colour[start : start + self.batch_size]) for start in starts])
+            return torch.cat([features for _, features in in_fitting_batches(colour, self._features, self)])
 
 
 class Inception(Extractor):

@@ -1,9 +1,8 @@
 """Statistics of an image set, streamed and cached, and its scores against a reference."""
 
 import hashlib
-import json
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,13 @@ from ddim_ext import checks
 from ddim_ext.core import metrics
 from ddim_ext.jobs.evaluation.features import load_extractor
 from ddim_ext.jobs.images import ImageSet, open_images
+from ddim_ext.jobs.parts import CachedParts, key_of
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.storage import read_tensors, write_tensors
 from ddim_ext.options import FeatureOptions
 
 Batches = Iterable[tuple[Sequence[int], Sequence[Tensor] | Tensor]]
+Source = Callable[[Sequence[int]], Batches]  # the uint8 images of these indices
 
 
 @dataclass
@@ -81,16 +82,20 @@ class Scorer:
             widths = f"{len(self._reference.mean)} features, and {options.features} gives {self._extractor.width}"
             raise ValueError(f"{reference} has statistics of {widths}")
 
-    def batches_of(self, images: ImageSet, count: int) -> Iterator[tuple[Sequence[int], list[Tensor]]]:
-        """This process's share of `count` images: a random choice, because folders are often sorted by class."""
-        chosen = _random_subset(len(images), count)
-        share, size = self._processes.share(range(count)), 4 * self._extractor.batch_size
-        for start in range(0, len(share), size):
-            yield share[start : start + size], [images.pixels(chosen[index]) for index in share[start : start + size]]
+    def source_of(self, images: ImageSet, count: int) -> Source:
+        """`count` of the images: a random choice, because folders are often sorted by class."""
+        chosen, size = _random_subset(len(images), count), 4 * self._extractor.batch_size
 
-    def score(self, batches: Batches, count: int) -> Scores:
-        """Score `count` uint8 images, of which `batches` is this process's share."""
-        ours, theirs = self._statistics(batches, count, "samples"), self._reference
+        def read(indices: Sequence[int]) -> Batches:
+            for start in range(0, len(indices), size):
+                batch = indices[start : start + size]
+                yield batch, [images.pixels(chosen[index]) for index in batch]
+
+        return read
+
+    def score(self, source: Source, count: int, identity: Any = None) -> Scores:
+        """Score `count` images. Given an `identity` that decides them, a stopped call goes on where it was."""
+        ours, theirs = self._statistics(source, count, identity, "samples"), self._reference
         fid = metrics.frechet_distance(ours.mean, ours.covariance, theirs.mean, theirs.covariance)
         if ours.subset is None or theirs.subset is None:
             return Scores(fid, None, None, None, None, count, None, self.protocol)
@@ -99,16 +104,16 @@ class Scorer:
         return Scores(fid, kid, kid_error, precision, recall, count, theirs.count, self.protocol)
 
     def _cached_statistics(self, images: ImageSet) -> Statistics:
-        key = hashlib.sha256(json.dumps([checks.FORMAT_VERSION, self.protocol]).encode()).hexdigest()[:32]
+        key = key_of([checks.FORMAT_VERSION, self.protocol])
         path = cached_assets_path("ddim-ext", "statistics") / f"{key}.safetensors"
         # Machines may have separate caches, and all must agree on whether to compute.
         if not self._processes.any(not path.exists()):
             return Statistics(**read_tensors(path)[0], count=len(images))
-        found = self._statistics(self.batches_of(images, len(images)), len(images), "reference")
+        found = self._statistics(self.source_of(images, len(images)), len(images), key, "reference")
         write_tensors(path, {name: value for name, value in vars(found).items() if name != "count"}, self.protocol)
         return found
 
-    def _statistics(self, batches: Batches, count: int, description: str) -> Statistics:
+    def _statistics(self, source: Source, count: int, identity: Any, description: str) -> Statistics:
         width, processes = self._extractor.width, self._processes
         device = processes.device if processes.device.type == "cuda" else "cpu"  # MPS has no float64
         total = torch.zeros(width, dtype=torch.float64, device=device)
@@ -116,17 +121,19 @@ class Scorer:
         slots = {index: slot for slot, index in enumerate(_random_subset(count, self._subset_size))}
         subset = torch.zeros(len(slots), width, device=device)
 
-        with processes.progress(
-            description, total=len(processes.share(range(count))), unit="image", leave=False
-        ) as bar:
-            for indices, images in batches:
-                features = self._extractor(images).to(device).double()
-                total += features.sum(0)
-                outer_total.addmm_(features.T, features)
-                rows = [row for row, index in enumerate(indices) if index in slots]
-                subset[[slots[indices[row]] for row in rows]] = features[rows].float()
-                bar.update(len(indices))
+        def extract(indices: Sequence[int]) -> Iterator[tuple[Sequence[int], Tensor]]:
+            return ((batch, self._extractor(images)) for batch, images in source(indices))
+
+        share, parts = processes.share(range(count)), CachedParts([identity, count, self._extractor.protocol])
+        batches = extract(share) if identity is None else parts.complete(share, extract)
+        for indices, features in processes.counted(description, batches, len(share), leave=False):
+            features = features.to(device).double()
+            total += features.sum(0)
+            outer_total.addmm_(features.T, features)
+            rows = [row for row, index in enumerate(indices) if index in slots]
+            subset[[slots[indices[row]] for row in rows]] = features[rows].float()
         moments = metrics.mean_and_covariance(count, processes.total(total), processes.total(outer_total))
+        parts.remove()
         return Statistics(*moments, processes.total(subset), count)
 
 

@@ -4,8 +4,10 @@ import copy
 import math
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,16 +21,19 @@ from torch import Tensor
 
 from ddim_ext import checks
 from ddim_ext.core.noise import generators_for
+from ddim_ext.core.process import sent
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.push import open_repo, push
 from ddim_ext.jobs.storage import atomic, run_folder
 from ddim_ext.jobs.training.data import Batch, Examples, Updates
 from ddim_ext.options import LoopOptions
-from ddim_ext.runtime import default_batch_size, image_shape, native_half
+from ddim_ext.runtime import compiled, default_batch_size, image_shape, native_half, repays_compiling
 from ddim_ext.sampling import NetworkCall
 from ddim_ext.tuning import tune_cpu_attention
 
 _UPDATES_BETWEEN_READS = 10  # reading a loss makes the host wait for the device
+_TIMED_UPDATES = 4
+_COMPILED_ON = ("cuda",)
 _LARGE_NETWORK = 1_000_000  # parameters from which half precision pays on a CPU
 
 
@@ -43,8 +48,11 @@ class Objective(Protocol):
 class Trainer:
     """Trains `unet` in place, a stage at a time. `rate` is the default learning rate for a CIFAR-sized network."""
 
-    def __init__(self, unet: Any, options: LoopOptions, processes: Processes, rate: float, passes: int = 1) -> None:
+    def __init__(
+        self, unet: Any, options: LoopOptions, processes: Processes, rate: float, passes: int = 1, stages: int = 1
+    ) -> None:
         self.unet, self.options, self.processes = unet, options, processes
+        self._pieces, self._stages = options.gradient_accumulation_steps, stages
         size, shape = unet.num_parameters(), image_shape(unet.config)
         is_large = size >= _LARGE_NETWORK
         # Training holds every layer's activations, and a loss that passes through the network N times holds N sets.
@@ -96,7 +104,7 @@ class Trainer:
                 self._accelerator.init_trackers("ddim-ext", self.recipe)
                 # A shallow copy shares the weights, and keeps accelerate's wrappers off the model that is saved.
                 model = copy.copy(self.unet.to(processes.device, memory_format=self._layout))
-                self._model = self._accelerator.prepare(model)
+                self._model = self._forward = self._accelerator.prepare(model)
                 yield self._folder
             finally:
                 for tracker in self._accelerator.trackers:
@@ -126,9 +134,9 @@ class Trainer:
 
         self.unet.train()
         with processes.progress(stage, total=updates, initial=len(losses), unit="update") as bar:
-            for done, batch in enumerate(
-                self._batches(stage, objective.examples, range(len(losses), updates)), len(losses) + 1
-            ):
+            ahead = range(len(losses), updates)
+            batches = self._compiling(self._batches(stage, objective.examples, ahead), len(ahead) * self._stages)
+            for done, batch in enumerate(batches, len(losses) + 1):
                 (dropout,) = generators_for(options.seed, [done], f"dropout {stage} {processes.index}")
                 torch.manual_seed(dropout.initial_seed())
                 unread.append(self._update(objective, batch, optimizer))
@@ -167,27 +175,57 @@ class Trainer:
             if isinstance(batch, Exception):
                 raise batch
             # The numbers that pick timesteps stay on the host, where coefficients are looked up.
-            yield {
-                name: each if name == "uniform" else each.to(device, non_blocking=True) for name, each in batch.items()
-            }
+            yield {name: each if name == "uniform" else sent(each, device) for name, each in batch.items()}
+
+    def _compiling(self, batches: Iterator[Batch], updates: int) -> Iterator[Batch]:
+        """Times the first updates, and compiles the network if `updates` of them would repay that."""
+        seconds = []
+        for batch in islice(batches, _TIMED_UPDATES):
+            started = time.perf_counter()
+            yield batch
+            self.processes.total(torch.zeros((), device=self.processes.device))  # waits for the device
+            seconds.append(time.perf_counter() - started)
+        device = self.processes.device
+        repays = device.type in _COMPILED_ON and repays_compiling(updates * min(seconds, default=0), device)
+        if self.processes.any(repays) and self._forward is self._model:
+            self._forward = compiled(self._model)
+        yield from batches
 
     def _update(self, objective: Objective, batch: Batch, optimizer: Any) -> Tensor:
-        accelerator, pieces = self._accelerator, self.options.gradient_accumulation_steps
-        losses = []
-        for piece in range(pieces):
-            with nullcontext() if piece == pieces - 1 else accelerator.no_sync(self._model):
-                loss = objective.loss(self._network, {name: each.chunk(pieces)[piece] for name, each in batch.items()})
-                # accelerate divides by an accumulation count of its own, which a launch flag may have set.
-                accelerator.backward(loss / pieces * accelerator.gradient_accumulation_steps)
-            losses.append(loss.detach())
-        accelerator.clip_grad_norm_(self.unet.parameters(), self.options.max_grad_norm)
+        """When memory runs out, the same batch goes through in smaller pieces, so the recipe holds."""
+        while True:
+            try:
+                loss = self._accumulate(objective, batch)
+                break
+            except torch.OutOfMemoryError as error:
+                # The other processes are already waiting for this one's gradients.
+                if self.processes.count > 1 or self._pieces >= len(batch["noise"]):
+                    raise MemoryError(
+                        f"a batch of {math.ceil(len(batch['noise']) / self._pieces)} does not fit in the device's "
+                        "memory; divide train_batch_size and multiply gradient_accumulation_steps by one number"
+                    ) from error
+                self._pieces *= 2
+                optimizer.zero_grad()
+        self._accelerator.clip_grad_norm_(self.unet.parameters(), self.options.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
-        return torch.stack(losses).mean()
+        return loss
+
+    def _accumulate(self, objective: Objective, batch: Batch) -> Tensor:
+        accelerator, size = self._accelerator, len(batch["noise"])
+        step, losses = math.ceil(size / self._pieces), []
+        for start in range(0, size, step):
+            piece = {name: each[start : start + step] for name, each in batch.items()}
+            with accelerator.no_sync(self._model) if start + step < size else nullcontext():
+                loss = objective.loss(self._network, piece) * (len(piece["noise"]) / size)
+                # accelerate divides by an accumulation count of its own, which a launch flag may have set.
+                accelerator.backward(loss * accelerator.gradient_accumulation_steps)
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
 
     def _network(self, sample: Tensor, timesteps: Tensor, labels: Tensor | None) -> Tensor:
         inputs = sample.contiguous(memory_format=self._layout)
-        return self._model(inputs, timesteps.to(sample.device), labels, return_dict=False)[0]
+        return self._forward(inputs, sent(timesteps, sample.device), labels).sample
 
     def _read_losses(self, unread: list[Tensor], done: int) -> list[float]:
         losses = (self.processes.total(torch.stack(unread)) / self.processes.count).tolist()

@@ -64,18 +64,20 @@ class Halving:
         noise, labels = batch["noise"], batch.get("labels")
         timesteps = self._student.timesteps[(batch["uniform"] * self._steps).long()]
         noisy = self._student.add_noise(batch["clean"], noise, timesteps)
-        top = (timesteps == len(self._student) - 1).nonzero().flatten()
+        top = self._top_rows(timesteps, noisy)
         noisy[top] = noise[top]  # sampling starts from plain noise
         target = self.target(noisy, timesteps, labels)
         estimate = self._student.estimate_clean(network(noisy, timesteps, labels), timesteps, noisy)
         weight = self._student.level_at(timesteps).sigma_bar.pow(-2).clamp(min=1)
         return (process.per_sample(weight, noisy) * (estimate - target).square()).mean()
 
-    @torch.no_grad()
+    def _top_rows(self, timesteps: Tensor, noisy: Tensor) -> Tensor:
+        return process.sent((timesteps == len(self._student) - 1).nonzero().flatten(), noisy.device)
+
+    @torch.inference_mode()
     def target(self, noisy: Tensor, timesteps: Tensor, labels: Tensor | None = None) -> Tensor:
         """The x̂₀ with which one student step lands where the teacher's two do."""
-        state = noisy.clone()
-        top = (timesteps == len(self._student) - 1).nonzero().flatten()
+        state, top = noisy.clone(), self._top_rows(timesteps, noisy)
         if self._lead_in is not None and len(top):
             calls, chosen = len(self._lead_in.timesteps) - 1, None if labels is None else labels[top]
             state[top] = run_scheduler(
@@ -84,9 +86,8 @@ class Halving:
         for level in (timesteps, timesteps - self._stride // 2):
             state = self._fine.step(self._teacher(state, level, labels), level, state).prev_sample
         step = process.posterior(self._student.level_at(timesteps), self._student.level_at(timesteps - self._stride), 0)
-        return (state - process.per_sample(step.noisy_weight, noisy) * noisy) / process.per_sample(
-            step.clean_weight, noisy
-        )
+        noisy_weight, clean_weight, _ = (process.per_sample(each, noisy) for each in step)
+        return (state - noisy_weight * noisy) / clean_weight
 
 
 @dataclass

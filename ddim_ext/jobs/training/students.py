@@ -19,7 +19,7 @@ def plan_students(teacher: GeneralizedDDIMScheduler, options: DistillOptions) ->
     Stock DDIM is right only where the step count divides T, so students keep a whole multiple of
     the teacher's first timesteps. Those keep their labels, and the teacher's weights still fit them.
     """
-    target, taught = options.target_steps, teacher.default_steps
+    target, taught = options.target_steps, teacher.distilled_steps
     usable = len(teacher)
     if teacher.config.prediction_type == "epsilon" and not taught:
         usable = max(1, int((teacher.sigma_bars <= _HIGHEST_EPSILON_SIGMA_BAR).sum()))

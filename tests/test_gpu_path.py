@@ -1,0 +1,305 @@
+"""The CUDA path. Without a GPU, graphs are recorded and replayed operator by operator, as a GPU would."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from diffusers import DDIMScheduler
+from helpers import generator, read_pngs, rmse, tiny_unet
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import ddim_ext
+from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler, graphs, runtime
+from ddim_ext.jobs.evaluation.features import Dinov2
+from ddim_ext.jobs.training import loop
+from ddim_ext.jobs.training.objectives import Denoising, Halving, Trajectory
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+SHORT = {"train_batch_size": 4, "mixed_precision": "no"}
+
+
+class Recorder(TorchDispatchMode):
+    """A graph: replaying it repeats the operators on the same memory, and none of the Python between them."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, operator, types, inputs=(), keywords=None):
+        output = operator(*inputs, **keywords or {})
+        self.operators.append((operator, inputs, keywords or {}, output))
+        return output
+
+    def replay(self):
+        for operator, inputs, keywords, output in self.operators:
+            for kept, new in zip(tree_leaves(output), tree_leaves(operator(*inputs, **keywords)), strict=True):
+                if isinstance(kept, torch.Tensor) and kept.data_ptr() != new.data_ptr():
+                    kept.copy_(new)
+
+    def copies_from_the_host(self):
+        """A host scalar is only a kernel's argument."""
+        found = []
+        for operator, inputs, _, output in self.operators:
+            tensors = [each for each in tree_leaves([inputs, output]) if isinstance(each, torch.Tensor)]
+            if any(each.is_meta for each in tensors) and any(each.is_cpu and each.ndim for each in tensors):
+                found.append(operator)
+        return found
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Turns graphs on for the CPU and the meta device, and lists them."""
+    made, capture = [], graphs.Graphs._capture
+
+    def record(self, work):
+        if self._device.type == "cuda":
+            graph, output = capture(self, work)
+        else:
+            with Recorder() as graph:
+                output = work()
+        made.append(graph)
+        return graph, output
+
+    monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("cuda", "cpu", "meta"))
+    monkeypatch.setattr(graphs.Graphs, "_capture", record)
+    return made
+
+
+@pytest.fixture(scope="module")
+def schedulers():
+    pipe = GeneralizedDDIMPipeline(tiny_unet(num_class_embeds=3), ProbabilityFlowScheduler(beta_end=0.005))
+    return {
+        "ode": pipe.scheduler,
+        "heun": ProbabilityFlowScheduler(solver="heun", beta_end=0.005),
+        "ddim": GeneralizedDDIMScheduler(thresholding=True, beta_end=0.005),
+        "ddpm": GeneralizedDDIMScheduler(eta=1, beta_end=0.005),
+        "calibrated": ddim_ext.calibrate(pipe, 3, max_network_calls=1200),
+        "stock": DDIMScheduler(beta_end=0.005),
+    }
+
+
+def pipeline(scheduler, device="cpu", precision="fp32"):
+    pipe = GeneralizedDDIMPipeline(tiny_unet(num_class_embeds=3).to(device), scheduler)
+    pipe.precision = precision
+    return pipe
+
+
+def run(pipe, seed, size=2, steps=3):
+    return pipe(size, steps, generator(seed), class_labels=seed % 3, output_type="pt").images
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["ode", "heun", "ddim", "ddpm", "calibrated", "stock"])
+def test_replayed_runs_give_the_plain_loops_images(schedulers, name, device, request):
+    runs = [(seed, 1 if seed == 4 else 2) for seed in range(7)]
+    expected = [run(pipeline(schedulers[name]), *each) for each in runs]
+    recorded, pipe = request.getfixturevalue("recorded"), pipeline(schedulers[name], device)
+    found = [run(pipe, *each) for each in runs]
+    torch.testing.assert_close([each.cpu() for each in found], expected, atol=1e-3, rtol=0)
+    # One call at each batch size and, for a scheduler of ours, the whole loop at the size that repeats.
+    assert len(recorded) == (2 if name == "stock" else 3)
+
+
+@pytest.mark.parametrize("name", ["ode", "heun", "ddim", "ddpm", "calibrated"])
+def test_the_recorded_loop_needs_nothing_from_the_host(schedulers, name, recorded, monkeypatch):
+    monkeypatch.setattr(runtime.Network, "is_one_of", lambda *_: True)
+    pipe = pipeline(schedulers[name], "meta", "bf16")
+    monkeypatch.setattr(Recorder, "replay", lambda _: None)
+    for seed in range(4):
+        assert run(pipe, seed).is_meta  # reading a value from this device is an error
+    call, whole = recorded
+    assert len(whole.operators) > 3 * len(call.operators) and not whole.copies_from_the_host()
+
+
+def test_a_graph_never_outlives_what_it_recorded(recorded, monkeypatch):
+    pipe, images = pipeline(ProbabilityFlowScheduler()), torch.rand(2, 3, 8, 8)
+    calls = []
+    changes = [
+        lambda: None,
+        lambda: setattr(pipe, "scheduler", ProbabilityFlowScheduler(solver="euler")),
+        lambda: pipe.scheduler.register_to_config(timestep_spacing="trailing"),
+        lambda: pipe.unet.conv_out.bias.data.add_(1),
+        lambda: pipe.unet.mid_block.register_forward_hook(lambda *_: calls.append(1)),
+    ]
+    for change in changes:
+        change()
+        for _ in range(3):
+            found = run(pipe, 0), run(pipe, 0, steps=2), pipe.invert(images, 3, 0)
+        with monkeypatch.context() as plainly:
+            plainly.setattr(graphs, "GRAPH_DEVICES", ())
+            plain = GeneralizedDDIMPipeline(pipe.unet, pipe.scheduler)
+            plain.precision = "fp32"
+            torch.testing.assert_close(found, (run(plain, 0), run(plain, 0, steps=2), plain.invert(images, 3, 0)))
+    assert recorded and len(calls) == 4 * (3 + 2 + 3)
+
+
+def test_moving_a_pipeline_frees_its_graphs_at_once(recorded):
+    pipe = pipeline(ProbabilityFlowScheduler())
+    for seed in range(4):
+        run(pipe, seed)
+    gc.disable()
+    try:
+        network = weakref.ref(pipe.network)
+        pipe.to("cpu")
+        assert recorded and network() is None
+    finally:
+        gc.enable()
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Makes every job long enough to compile, allows no graph break, and lists what was compiled."""
+    traced, compile_model = [], torch.compile
+    torch.compiler.reset()
+
+    def backend(graph, _):
+        traced.append(graph)
+        return graph
+
+    monkeypatch.setattr(runtime, "_COMPILE_BREAK_EVEN", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(loop, "_COMPILED_ON", ("cpu", "cuda"))
+    monkeypatch.setattr(torch, "compile", lambda model, **_: compile_model(model, fullgraph=True, backend=backend))
+    return traced
+
+
+def test_a_compiled_network_is_traced_once_and_never_inside_a_graph(request):
+    expected = run(pipeline(ProbabilityFlowScheduler()), 4)
+    compiles, recorded = map(request.getfixturevalue, ("compiles", "recorded"))
+    pipe = pipeline(ProbabilityFlowScheduler())
+    for seed in range(4):
+        with torch.inference_mode(seed == 2):
+            run(pipe, seed)
+    torch.testing.assert_close(run(pipe, 4), expected, atol=1e-3, rtol=0)
+    assert len(compiles) == 1 and len(recorded) == 2
+
+
+@pytest.mark.parametrize("name", ["denoising", "halving", "trajectory"])
+def test_no_training_loss_reads_from_the_device(name):
+    unet, student = tiny_unet().to("meta"), GeneralizedDDIMScheduler(num_train_timesteps=8, distilled_steps=2)
+    modes = []
+
+    def teacher(sample, timesteps, _):
+        modes.append(torch.is_inference_mode_enabled())
+        return sample
+
+    objective = {
+        "denoising": Denoising(None, student),
+        "halving": Halving(None, teacher, student, GeneralizedDDIMScheduler(num_train_timesteps=16)),
+        "trajectory": Trajectory(None, student),
+    }[name]
+    images = torch.empty(2, 3, 8, 8, device="meta")
+    batch = {
+        "clean": images,
+        "noise": images,
+        "states": torch.stack([images] * 2, 1),
+        "uniform": torch.tensor([0, 0.9]),
+    }
+    objective.loss(lambda sample, t, _: unet(sample, t.to("meta")).sample, batch).backward()
+    assert unet.conv_in.weight.grad.is_meta and all(modes) and bool(modes) == (name == "halving")
+
+
+def trained_weights(job, checkpoint, images, folder, **options):
+    if job == "train":
+        ddim_ext.train(images, 6, checkpoint, **SHORT | options, output_dir=folder)
+    else:
+        options |= {"start_steps": 8, "steps_per_stage": 6, "num_eval_images": 1}
+        ddim_ext.distill(checkpoint, images, **SHORT | options, output_dir=folder)
+    return load_file(folder / "unet" / "diffusion_pytorch_model.safetensors")
+
+
+@pytest.mark.parametrize("job", ["train", "distill"])
+def test_compiled_training_gives_the_plain_weights(job, checkpoint, image_folder, tmp_path, request):
+    expected = trained_weights(job, checkpoint, image_folder, tmp_path / "plain", device="cpu")
+    compiles = request.getfixturevalue("compiles")
+    request.getfixturevalue("monkeypatch").setattr(runtime.Network, "_repays_compiling", lambda _: False)
+    found = trained_weights(job, checkpoint, image_folder, tmp_path / "compiled", device="cpu")
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    assert len(compiles) == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("job", ["train", "distill"])
+def test_cuda_training_moves_the_weights_as_the_cpus_does(job, checkpoint, image_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(runtime._COMPILE_BREAK_EVEN, "cuda", 0)
+    start = load_file(f"{checkpoint}/unet/diffusion_pytorch_model.safetensors")
+    ends = [
+        trained_weights(job, checkpoint, image_folder, tmp_path / device, device=device, mixed_precision=precision)
+        for device, precision in (("cpu", "no"), ("cuda", "auto"))
+    ]
+    moves = [torch.cat([(end[name] - start[name]).flatten() for name in start]) for end in ends]
+    assert torch.cosine_similarity(*moves, dim=0) > 0.8
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("auto", 0.03)])
+def test_cuda_compiled_and_replayed_matches_the_cpu(precision, tolerance):
+    scheduler = ProbabilityFlowScheduler(beta_end=0.005)
+    pipe = pipeline(scheduler, "cuda", precision)
+    pipe.network.expect(10**12)
+    for seed in range(5):
+        assert rmse(run(pipe, seed).cpu(), run(pipeline(scheduler), seed)) < tolerance
+
+
+@pytest.mark.cuda
+def test_cuda_writes_the_cpus_files(checkpoint, tmp_path):
+    for device in ("cpu", "cuda"):
+        ddim_ext.sample(checkpoint, 21, tmp_path / device, batch_size=4, precision="fp32", device=device)
+    assert abs(read_pngs(tmp_path / "cuda") - read_pngs(tmp_path / "cpu")).max() <= 1
+
+
+def test_the_default_batch_follows_the_devices_memory(monkeypatch):
+    def batch_size(gigabytes, side):
+        monkeypatch.setattr(
+            torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes << 30)
+        )
+        return runtime.default_batch_size(torch.device("cuda"), (3, side, side))
+
+    assert [batch_size(8, 32), batch_size(80, 32), batch_size(8, 256), batch_size(8, 2048)] == [256, 1024, 4, 1]
+
+
+def with_room_for(images, monkeypatch, owner, name, position):
+    method = getattr(owner, name)
+
+    def limited(*arguments):
+        if len(arguments[position]) > images:
+            raise torch.OutOfMemoryError
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, limited)
+
+
+def test_sampling_shrinks_its_batch_when_memory_runs_out(checkpoint, tmp_path, monkeypatch):
+    options = {"num_images": 5, "num_inference_steps": 3, "precision": "fp32", "eta": 0.5}
+    ddim_ext.sample(checkpoint, **options, output_dir=tmp_path / "roomy")
+    with_room_for(1, monkeypatch, runtime.Network, "_forward", 1)
+    ddim_ext.sample(checkpoint, **options, output_dir=tmp_path / "tight")
+    assert abs(read_pngs(tmp_path / "tight") - read_pngs(tmp_path / "roomy")).max() <= 1
+    with_room_for(0, monkeypatch, runtime.Network, "_forward", 1)
+    with pytest.raises(MemoryError, match="one image does not fit"):
+        ddim_ext.sample(checkpoint, **options, output_dir=tmp_path / "full")
+
+
+def test_features_shrink_their_batch_when_memory_runs_out(dinov2, monkeypatch):
+    extractor, images = Dinov2(dinov2["feature_model"], torch.device("cpu")), torch.randint(256, (5, 3, 8, 8)).byte()
+    expected = extractor(images)
+    with_room_for(2, monkeypatch, Dinov2, "_features", 1)
+    torch.testing.assert_close(extractor(images), expected, atol=1e-4, rtol=0)
+
+
+def test_training_splits_its_batch_when_memory_runs_out(checkpoint, image_folder, tmp_path, monkeypatch):
+    arguments = "train", checkpoint, image_folder
+    expected = trained_weights(*arguments, tmp_path / "roomy", train_batch_size=5)
+    with_room_for(2, monkeypatch, loop.Trainer, "_network", 1)
+    found = trained_weights(*arguments, tmp_path / "tight", train_batch_size=5)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    with_room_for(0, monkeypatch, loop.Trainer, "_network", 1)
+    with pytest.raises(MemoryError, match="a batch of 1 does not fit"):
+        trained_weights(*arguments, tmp_path / "full")

@@ -1,6 +1,6 @@
 """A student's error on the noises of a sweep of its teacher, to set beside that sweep's table.
 
-python benchmarks/student_error.py STUDENT out/quality
+python benchmarks/student_error.py STUDENT out/quality/sweep
 """
 
 from pathlib import Path

@@ -5,6 +5,8 @@ from numbers import Integral, Real
 from typing import Any
 
 FORMAT_VERSION = 1
+CALIBRATION_FORMAT_VERSION = 2
+MAX_SIDE = 8192
 
 
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -28,8 +30,10 @@ def flag(name: str, value: Any) -> None:
     one_of(name, value, (True, False))
 
 
-def readable_format(what: object, version: Any) -> None:
-    if str(version) != str(FORMAT_VERSION):
+def readable_format(what: object, version: Any, newest: int = FORMAT_VERSION) -> None:
+    if not str(version).isdecimal():
+        raise ValueError(f"{what} has no format version, so it is damaged or not from ddim-ext")
+    if int(version) > newest:
         raise ValueError(
-            f"{what} has format version {version}, and this ddim-ext reads version {FORMAT_VERSION}; upgrade ddim-ext"
+            f"{what} has format version {version}, and this ddim-ext reads up to version {newest}; upgrade ddim-ext"
         )

@@ -94,7 +94,7 @@ class Network:
         self._eager = tuned_twin(model, self.dtype, prepack) if self._is_tuned else model
         self._may_replay = self._is_tuned and model.device.type in graphs.GRAPH_DEVICES and not _hooks(model)
         self._graphs = graphs.Graphs(model.device)
-        self._weakly = weakref.proxy(self)  # for the graphs, whose memory a reference cycle would hold on to
+        self._weakly: Any = weakref.proxy(self)  # for the graphs, whose memory a reference cycle would hold
         self._compiled: Any = None
         self._compiled_shape: torch.Size | None = None
         self.expect(0)

@@ -20,20 +20,30 @@ def tuned_twin(model: UNet2DModel, dtype: torch.dtype, prepack: bool) -> nn.Modu
     """Channels-last in `dtype`, taking and returning float32. `prepack` lays weights out for the CPU's kernels."""
     twin = _convert(model, dtype, prepack)
     if dtype != torch.float32:
+        # A rounded embedding errs the same way in every pixel and every call, so its error adds up along a path.
+        for name in ("time_proj", "time_embedding", "class_embedding"):
+            if (embedding := getattr(model, name)) is not None:
+                setattr(twin, name, _convert(embedding, torch.float32, prepack))
         # An ε error is 157 times as large in x̂₀ at the top level, and these two layers cost almost nothing.
         twin.conv_in = _FullPrecisionConv(model.conv_in, dtype)
         twin.conv_out = _FullPrecisionConv(model.conv_out, torch.float32)
     return twin.eval()
 
 
-def _convert(module: nn.Module, dtype: torch.dtype, prepack: bool) -> nn.Module:
+def _convert(module: nn.Module, dtype: torch.dtype, prepack: bool, in_attention: bool = False) -> nn.Module:
+    if isinstance(module, nn.Linear) and not in_attention and dtype != torch.float32:  # it reads the embedding
+        return _Rounded(_convert(module, torch.float32, prepack), dtype)
+    if type(module) is nn.GroupNorm and module.affine and module.weight.is_cpu:  # whose kernel mixes precisions
+        dtype = torch.float32
     if _is_nearest_then_conv(module):
         return _FusedUpsample(module.get_submodule("conv"), dtype)
     if prepack and type(module) is nn.Conv2d and not module._forward_hooks and not module._forward_pre_hooks:
         return _PrepackedConv(module, dtype)
     twin = copy.copy(module)  # shallow, so the user's hooks still fire
+    in_attention = in_attention or isinstance(module, Attention)
     twin._modules = {
-        name: child if child is None else _convert(child, dtype, prepack) for name, child in module._modules.items()
+        name: child if child is None else _convert(child, dtype, prepack, in_attention)
+        for name, child in module._modules.items()
     }
     twin._buffers = dict(module._buffers)
     twin._parameters = {
@@ -61,9 +71,16 @@ def _is_nearest_then_conv(module: nn.Module) -> bool:
     return type(conv) is nn.Conv2d and conv.kernel_size == (3, 3) and conv.padding == (1, 1) and module.norm is None
 
 
-class _Convolution(nn.Module):
-    """Holds plain tensors, because a model reports the dtype of its first parameter as its own."""
+class _Rounded(nn.Module):
+    def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.layer, self.output_dtype = layer, dtype
 
+    def forward(self, features: Tensor) -> Tensor:
+        return self.layer(features.float()).to(self.output_dtype)
+
+
+class _Convolution(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.weight = _laid_out(weight, dtype)
@@ -96,6 +113,7 @@ class _PrepackedConv(_Convolution):
 
     def __init__(self, conv: nn.Conv2d, dtype: torch.dtype) -> None:
         super().__init__(conv.weight, conv.bias, dtype)
+        self.bias = None if conv.bias is None else _laid_out(conv.bias, torch.float32)
         self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
         typical_input = [16, conv.in_channels, 16, 16]
         self.weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self.geometry, typical_input)

@@ -10,8 +10,10 @@ from test_scheduler_contract import stable_diffusion
 import ddim_ext
 from ddim_ext import CalibratedScheduler, GeneralizedDDIMPipeline, ProbabilityFlowScheduler, calibrate
 from ddim_ext.cli import main
-from ddim_ext.core import spectral
+from ddim_ext.core.fitted import bands, detail, layout
+from ddim_ext.core.fitted.basis import BANDS, Basis
 from ddim_ext.jobs.calibration.fitting import Fitter
+from ddim_ext.jobs.calibration.search import search_grid
 
 SMALL = {"max_network_calls": 1200}
 
@@ -96,14 +98,50 @@ def test_a_fit_that_loses_is_replaced_by_the_default_solver(monkeypatch):
     assert rmse(solve(model, scheduler, noise, 6), solve(model, ProbabilityFlowScheduler(), noise, 6)) < 1e-4
 
 
-def test_the_fit_recovers_a_known_update():
-    basis, terms = spectral.Basis.of(torch.eye(2), 6, 5), list(torch.randn(3, 2000, 2, 30))
-    places, images = torch.arange(4), torch.randn(1, 2, 6, 5)
-    torch.testing.assert_close(basis.synthesise(basis.analyse(images)), images)
-    known = spectral.Update(torch.randn(3, 2, spectral.BANDS))
-    target = known(terms, basis.bands)
-    found = spectral.fit_update(terms, target, torch.zeros(3), basis.bands, places)
-    assert rmse(found(terms, basis.bands), target) < 0.01
+def test_the_fit_recovers_known_weights_by_band():
+    basis, terms, images = Basis.of(torch.eye(2), 6, 5), torch.randn(2000, 3, 2, 30), torch.randn(1, 2, 6, 5)
+    torch.testing.assert_close(basis.images(basis.planes(basis.analyse(images))), images)
+    target = bands.weigh_bands(torch.randn(3, 2, BANDS), terms, basis.bands)
+    assert rmse(bands.weigh_bands(bands.fit_bands(terms, target, basis.bands)[0], terms, basis.bands), target) < 0.01
+
+
+def test_the_layout_learns_a_curve_and_not_noise():
+    estimate, weights, places = torch.randn(300, 1, 2), torch.ones(200).double(), torch.arange(2)
+    target, start = estimate.flip(-1).cos(), torch.zeros(200, 1, 2)
+    found, left_out = layout.fit_layout(start, estimate[:200], target[:200], weights, places)
+    assert rmse(found(start[:100], estimate[200:]), target[200:]) < 0.05 and rmse(left_out, target[:200]) < 0.05
+    noise = torch.randn(200, 1, 48)
+    assert layout.fit_layout(0 * noise, torch.randn_like(noise), noise, weights, torch.arange(48))[0] is None
+
+
+def test_detail_keeps_noise_in_texture_and_none_in_sky():
+    basis, weights = Basis.of(torch.eye(1), 16, 16), torch.ones(48).double()
+    textured = (torch.rand(64, 1, 1, 1) < 0.5).float()
+    picture, noise, unrelated = torch.randn(3, 64, 1, 16, 16)
+    terms = torch.stack([basis.analyse(picture * textured), basis.analyse(noise)], dim=1)
+    wanted = (textured - 0.5) * noise  # what one weight for both kinds of image leaves
+    found = detail.fit_detail(torch.eye(2), terms[:48], basis.analyse(wanted)[:48], weights, basis)
+    assert rmse(found(terms[48:], basis), wanted[48:]) < 0.1
+    assert detail.fit_detail(torch.eye(2), terms[:48], basis.analyse(unrelated)[:48], weights, basis) is None
+
+
+def test_the_grid_moves_for_a_clear_gain_and_not_for_chance():
+    sigma_bars, trials = ProbabilityFlowScheduler().sigma_bars, []
+
+    def errors_of(grid):
+        trials.append(grid)
+        return (1 + (grid[0] - 650).abs() / 200) * (0.05 * torch.randn(32)).exp()
+
+    start = search_grid(5, sigma_bars, None, 0)
+    assert search_grid(5, sigma_bars, lambda _: (0.2 * torch.randn(32)).exp(), 5).equal(start)
+    assert abs(search_grid(5, sigma_bars, errors_of, 8)[0] - 650) < 40 < abs(start[0] - 650) and len(trials) <= 8
+
+
+@pytest.mark.parametrize("budget", [1050, 1500, 3000])
+def test_the_budget_is_kept_and_used(budget):
+    model = Mixture()
+    calibrate(GeneralizedDDIMPipeline(model, ProbabilityFlowScheduler()), [2, 3], max_network_calls=budget)
+    assert budget - 16 * (24 + 5) < model.image_calls <= budget
 
 
 @pytest.mark.parametrize(

@@ -37,12 +37,21 @@ def moments(features):
 def test_distances_equal_torch_fidelitys(count):
     a, b = torch.randn(count, 32, dtype=torch.float64), 0.9 * torch.randn(count, 32, dtype=torch.float64) + 0.2
     theirs = fid_statistics_to_metric(fid_features_to_statistics(a), fid_features_to_statistics(b), False)
-    assert metrics.frechet_distance(*moments(a), *moments(b)) == pytest.approx(*theirs.values(), rel=1e-5)
+    assert metrics.frechet_distance(*moments(a), *moments(b), a)[0] == pytest.approx(*theirs.values(), rel=1e-5)
     kernels = [((x @ y.T / 32 + 1) ** 3).numpy() for x, y in ((a, a), (a, b), (b, b))]
     assert metrics.kernel_distance(a, b)[0] == pytest.approx(mmd2(*kernels))
     expected = prc_features_to_metric(a, b, verbose=False)
     assert metrics.coverage(a, b) == pytest.approx(expected["precision"])
     assert metrics.coverage(b, a) == pytest.approx(expected["recall"])
+
+
+@pytest.mark.parametrize("count", [40, 400])
+def test_fids_standard_error_is_its_spread(count):
+    scales = torch.arange(1, 129, dtype=torch.float64).rsqrt()
+    reference = moments(torch.randn(1000, 128) * scales)
+    draws = 0.9 * torch.randn(200, count, 128) * scales + 0.05
+    values, spreads = torch.tensor([metrics.frechet_distance(*moments(a), *reference, a) for a in draws]).T
+    assert spreads.mean().item() / count**0.5 == pytest.approx(values.std().item(), rel=0.2)
 
 
 def test_kids_standard_error_is_its_spread():

@@ -110,6 +110,15 @@ def test_the_tuned_network_computes_the_same_function(architecture, precision, t
     assert rmse(Network(unet.train(), precision)(sample, t), expected) < tolerance
 
 
+def test_half_precision_leaves_the_timestep_and_the_label_unrounded():
+    unet, seen = tiny_unet(num_class_embeds=3), []
+    unet.mid_block.resnets[0].time_emb_proj.register_forward_hook(lambda _, __, output: seen.append(output))
+    inputs = torch.randn(2, 3, 8, 8), torch.tensor([999, 3]), torch.tensor([0, 2])
+    unet(*inputs)
+    Network(unet, "bf16")(*inputs)
+    torch.testing.assert_close(*seen)
+
+
 def test_a_native_ve_network_runs_in_float32():
     blocks = {"down_block_types": ("SkipDownBlock2D",) * 2, "up_block_types": ("SkipUpBlock2D",) * 2}
     unet = tiny_unet(time_embedding_type="fourier", norm_num_groups=None, **blocks)

@@ -7,9 +7,13 @@ _NEIGHBOURS = 3
 _BLOCK = 1000  # rows of a pairwise matrix held at once
 
 
+def image_errors(images: Tensor, targets: Tensor) -> Tensor:
+    """Each image's RMSE."""
+    return (images - targets).flatten(1).square().mean(1).sqrt()
+
+
 def pixel_error(images: Tensor, targets: Tensor) -> float:
-    """The mean over images of each one's RMSE."""
-    return (images - targets).flatten(1).square().mean(1).sqrt().mean().item()
+    return image_errors(images, targets).mean().item()
 
 
 def sharpness(images: Tensor, targets: Tensor) -> float:
@@ -24,11 +28,21 @@ def mean_and_covariance(count: int, total: Tensor, outer_total: Tensor) -> tuple
     return mean, outer_total.addr(mean, mean, alpha=-count).div_(count - 1)
 
 
-def frechet_distance(mean_a: Tensor, covariance_a: Tensor, mean_b: Tensor, covariance_b: Tensor) -> float:
-    """With Σ = R Rᵀ, Tr (Σ₁ Σ₂)^½ is the sum of the singular values of R₁ᵀ R₂: real even when Σ is singular."""
-    overlap = torch.linalg.svdvals(_root(covariance_a).T @ _root(covariance_b)).sum()
-    distance = (mean_a - mean_b).square().sum() + covariance_a.trace() + covariance_b.trace() - 2 * overlap
-    return max(0.0, round(distance.item(), 6))
+def frechet_distance(
+    mean_a: Tensor, covariance_a: Tensor, mean_b: Tensor, covariance_b: Tensor, some_of_a: Tensor
+) -> tuple[float, float]:
+    """The distance, and the spread of one sample's influence on it: over √n, that is its standard error.
+
+    With Σ = R Rᵀ, Tr (Σ₁ Σ₂)^½ is the sum of the singular values of R₁ᵀ R₂: real even when Σ is singular.
+    """
+    root = _root(covariance_a)
+    directions, overlaps, _ = torch.linalg.svd(root.T @ _root(covariance_b), full_matrices=False)
+    distance = (mean_a - mean_b).square().sum() + covariance_a.trace() + covariance_b.trace() - 2 * overlaps.sum()
+
+    centred = some_of_a.double() - mean_a
+    whitened = centred @ (root / root.square().sum(0)) @ directions
+    influence = 2 * centred @ (mean_a - mean_b) + centred.square().sum(1) - whitened.square() @ overlaps
+    return max(0.0, round(distance.item(), 6)), influence.std().item()
 
 
 def _root(covariance: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """`ddim-ext calibrate`: a fitted scheduler, its card and a comparison picture."""
 
 import shlex
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from ddim_ext import pixels
 from ddim_ext.checkpoints import SCHEDULER_FILE
 from ddim_ext.jobs import cards, reports
-from ddim_ext.jobs.calibration import calibrator
+from ddim_ext.jobs.calibration.calibrator import fit_calibration
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.sampler import Sampler
 from ddim_ext.jobs.storage import run_folder, write_image, write_text
@@ -45,7 +46,9 @@ def calibrate(options: CalibrateOptions) -> CalibrateResult:
         if not (folder / SCHEDULER_FILE).exists():
             pipe.set_progress_bar_config(disable=False)
             batch = {"batch_size": options.batch_size} if options.batch_size else {}
-            write_text(folder / SCHEDULER_FILE, calibrator.calibrate(pipe, counts, **recipe, **batch).to_json_string())
+            fitted = fit_calibration(pipe, counts, options.max_network_calls, options.seed, batch, folder / "parts")
+            write_text(folder / SCHEDULER_FILE, fitted.to_json_string())
+        shutil.rmtree(folder / "parts", ignore_errors=True)
         scheduler = CalibratedScheduler.from_pretrained(folder)
 
         ode, accurate_steps = sampler.accurate_solver(max(40, 4 * counts[-1]))

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,19 @@ def markdown_text(value: object) -> str:
     return re.sub(r"([\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(value).split()))
 
 
+def _lines(rows: Sequence[Mapping[str, Any]], cell: Callable[[Any], Any]) -> list[list[Any]]:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return [names, *([cell(row.get(name)) for name in names] for row in rows)]
+
+
 def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
     def cell(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:.3g}" if abs(value) < 10 else f"{value:.1f}"
         return "" if value is None else markdown_text(value)
 
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+    header, *lines = _lines(rows, cell)
+    lines = [header, ["---"] * len(header), *lines]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -37,7 +43,7 @@ def csv_table(rows: Sequence[Mapping[str, Any]]) -> str:
         return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value
 
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([list(rows[0]), *(map(cell, row.values()) for row in rows)])
+    csv.writer(text, lineterminator="\n").writerows(_lines(rows, cell))
     return text.getvalue()
 
 

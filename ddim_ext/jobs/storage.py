@@ -28,6 +28,8 @@ def atomic(path: Path) -> Iterator[Path]:
     try:
         yield partial
         partial.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -48,20 +50,28 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str,
         partial.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, metadata))
 
 
-def read_tensors(path: Path) -> Stored:
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            checks.readable_format(path, metadata.get("format_version"))
-            return {name: file.get_tensor(name) for name in file.keys()}, json.loads(metadata["notes"])  # noqa: SIM118
+            checks.readable_format(path, (file.metadata() or {}).get("format_version"))
+            yield file
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged ({error}); delete it and run again") from error
+
+
+def read_tensors(path: Path) -> Stored:
+    with open_tensors(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}, json.loads(file.metadata()["notes"])  # noqa: SIM118
 
 
 def write_pipeline(folder: Path, pipeline: Any) -> None:
     """`model_index.json` arrives last, so a folder that has it is whole."""
     with atomic(folder / "model_index.json") as partial, TemporaryDirectory(".partial", ".", folder) as staging:
-        pipeline.save_pretrained(staging)
+        try:
+            pipeline.save_pretrained(staging)
+        except SafetensorError as error:  # how it reports a full disk
+            raise OSError(str(error)) from error
         for part in ("unet", "scheduler"):
             shutil.rmtree(folder / part, ignore_errors=True)
             Path(staging, part).replace(folder / part)

@@ -95,7 +95,7 @@ def _measure(sampler: Sampler, processes: Processes, scorer: Scorer | None, conv
             pass
     else:
         scores = scorer.score(batches, count)
-        distances = {"fid": scores.fid, "kid": scores.kid, "kid_standard_error": scores.kid_standard_error}
+        distances = {name: getattr(scores, name) for name in ("fid", "kid", "kid_standard_error", "fid_standard_error")}
     images = processes.total(compared)
     figures = {
         "seconds_per_image": processes.total(seconds).item() / count,

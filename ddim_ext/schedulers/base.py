@@ -97,6 +97,7 @@ class BaseScheduler(SchedulerMixin, ConfigMixin):
     init_noise_sigma = 1.0
     _compatibles: ClassVar[list[str]] = [member.name for member in KarrasDiffusionSchedulers]
     _also_inherits: ClassVar[tuple[str, ...]] = ()
+    _format_version: ClassVar[int] = checks.FORMAT_VERSION
 
     def __init__(
         self,
@@ -143,7 +144,7 @@ class BaseScheduler(SchedulerMixin, ConfigMixin):
         private = ["solver_order"]
         if options.get("timestep_spacing") not in grids.STOCK_SPACINGS:
             private.append("timestep_spacing")
-        record = {"format_version": checks.FORMAT_VERSION, "scheduler": name, "options": chosen}
+        record = {"format_version": self._format_version, "scheduler": name, "options": chosen}
         return {"_class_name": name, "_use_default_values": private, RECORD: record}
 
     def _check_options(self) -> None:

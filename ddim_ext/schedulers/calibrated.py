@@ -1,15 +1,20 @@
 """A sampler fitted to one checkpoint."""
 
 import base64
-import binascii
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from ddim_ext.core.spectral import HISTORY, Basis, Update
+from ddim_ext import checks
+from ddim_ext.core.fitted.basis import BANDS, Basis
+from ddim_ext.core.fitted.detail import Detail
+from ddim_ext.core.fitted.layout import Layout
+from ddim_ext.core.fitted.update import HISTORY, Update
 from ddim_ext.schedulers.base import Row
 from ddim_ext.schedulers.multistep import MultistepScheduler
 
@@ -18,18 +23,35 @@ _HOW = "calibrate(pipe, num_inference_steps={0}), or `ddim-ext calibrate MODEL -
 
 def pack_updates(colours: Tensor, updates: Sequence[Update]) -> str:
     """As text, because a scheduler is its config: that alone goes through every stock save, push and swap."""
-    tensors = {f"{k}.{name}": each for k, update in enumerate(updates) for name, each in vars(update).items()}
-    kept = {
-        name: each.contiguous().clone() for name, each in (tensors | {"colours": colours}).items() if each is not None
-    }
-    return base64.b64encode(safetensors.torch.save(kept)).decode()
+    tensors = {"colours": colours}
+    for step, update in enumerate(updates):
+        for part in filter(None, (update, update.layout, update.detail)):
+            tensors |= {f"{step}.{name}": each for name, each in vars(part).items() if isinstance(each, Tensor)}
+    return base64.b64encode(safetensors.torch.save({k: v.contiguous().clone() for k, v in tensors.items()})).decode()
 
 
-def _unpack_updates(text: str, count: int) -> tuple[Tensor, list[Update]]:
+def _unpack_updates(text: str, count: int, shape: Sequence[int]) -> tuple[Tensor, list[Update]]:
     tensors = safetensors.torch.load(base64.b64decode(text))
-    optional = ("places", "offset", "mixing")
-    updates = [Update(tensors[f"{k}.gains"], *(tensors.get(f"{k}.{name}") for name in optional)) for k in range(count)]
+
+    def part(kind: Any, step: int) -> Any:
+        found = {each.name: tensors[key] for each in fields(kind) if (key := f"{step}.{each.name}") in tensors}
+        return kind(**found) if found else None
+
+    updates = []
+    for step in range(count):
+        gains, layout = tensors[f"{step}.gains"], part(Layout, step)
+        if gains.shape[1] != shape[0] or (layout and layout.places.max() >= math.prod(shape)):
+            raise ValueError(f"its updates are not for samples of shape {list(shape)}")
+        # Format 1 has one gain for each ring, which stands for all of that ring's sectors.
+        updates.append(Update(gains.repeat_interleave(BANDS // gains.shape[-1], -1), layout, part(Detail, step)))
     return tensors["colours"], updates
+
+
+def _beside(holder: Any, sample: Tensor) -> Any:
+    """A dataclass of tensors, on the sample's device and in its precision."""
+    if isinstance(holder, Tensor):
+        return holder.to(sample) if holder.is_floating_point() else holder.to(sample.device)
+    return holder and type(holder)(*(_beside(each, sample) for each in vars(holder).values()))
 
 
 class CalibratedScheduler(MultistepScheduler):
@@ -46,6 +68,7 @@ class CalibratedScheduler(MultistepScheduler):
 
     # `model_index.json` records this, so it must outlast any move of the file.
     __module__ = "ddim_ext"
+    _format_version = checks.CALIBRATION_FORMAT_VERSION
 
     def __init__(
         self,
@@ -63,11 +86,13 @@ class CalibratedScheduler(MultistepScheduler):
         self._fits = {}
         try:
             _, height, width = sample_shape
+            for side in (height, width):
+                checks.whole_number("each side in sample_shape", side, 1, checks.MAX_SIDE)
             for steps, entry in calibrations.items():
-                colours, updates = _unpack_updates(entry["updates"], int(steps))
+                colours, updates = _unpack_updates(entry["updates"], int(steps), sample_shape)
                 grid = self._choose_grid(int(steps), entry["timesteps"])
                 self._fits[int(steps)] = grid, Basis.of(colours, height, width), updates
-        except (KeyError, TypeError, ValueError, binascii.Error, safetensors.SafetensorError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise ValueError(f"the calibration in this scheduler config is damaged: {error!r}") from error
 
     @property
@@ -108,9 +133,9 @@ class CalibratedScheduler(MultistepScheduler):
                 f"{list(state.shape[1:])}, run calibrate(pipe, ...) with the keywords that give that size"
             )
         if self._calls == 1:
-            self._basis, self._updates = self._basis.beside(state), [each.beside(state) for each in self._updates]
+            self._basis, *self._updates = (_beside(each, state) for each in (self._basis, *self._updates))
         with torch.autocast("cpu" if state.is_meta else state.device.type, enabled=False):
             estimates = [self._basis.analyse(clean), *self._history]
             self._history = estimates[: HISTORY - 1]
-            terms = [self._basis.analyse(state), *estimates]
-            return self._basis.synthesise(self._updates[self._calls - 1](terms, self._basis.bands))
+            terms = torch.stack([self._basis.analyse(state), *estimates], dim=1)
+            return self._updates[self._calls - 1](terms, self._basis)

@@ -36,8 +36,12 @@ _UNSUPPORTED = {"use_flow_sigmas": False, "snr_shift_scale": 1.0, "timestep_type
 def record_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The class and sampler options of the last scheduler of ours that this config passed through."""
     record = config.get(RECORD, {})
+    if not isinstance(record, dict) or not isinstance(record.get("options", {}), dict):
+        raise ValueError(f"{RECORD} in the scheduler config is damaged: {str(record)[:80]}")
     if record:
-        checks.readable_format("The scheduler config", record.get("format_version"))
+        is_calibration = record.get("scheduler") == "CalibratedScheduler"
+        newest = checks.CALIBRATION_FORMAT_VERSION if is_calibration else checks.FORMAT_VERSION
+        checks.readable_format("The scheduler config", record.get("format_version"), newest)
     return record
 
 

@@ -1,14 +1,18 @@
 """Any pipeline as a plain function from a noisy sample to the model's output, guidance and all."""
 
 import copy
+import hashlib
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ddim_ext.jobs.parts import key_of
+from ddim_ext.jobs.storage import read_tensors, write_tensors
 from ddim_ext.pipeline import GeneralizedDDIMPipeline
 from ddim_ext.runtime import default_batch_size
 from ddim_ext.schedulers.base import BaseScheduler
@@ -43,15 +47,24 @@ class _Relay(BaseScheduler):
 
 
 class Probe:
-    """Asks a copy of `pipe` about any number of its batches. `count` hears of every image's call."""
+    """Asks a copy of `pipe` about any number of its batches. `count` hears of every image's call.
+
+    Given a folder of `answers`, it keeps each one there under its question, and never asks twice.
+    """
 
     def __init__(
-        self, pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str, Any], count: Callable[[int], Any]
+        self,
+        pipe: Any,
+        scheduler: BaseScheduler,
+        keywords: Mapping[str, Any],
+        count: Callable[[int], Any],
+        answers: Path | None,
     ) -> None:
         if taken := keywords.keys() & _OURS_TO_SET:
             raise ValueError(f"calibrate sets {', '.join(sorted(taken))} itself")
         self._relay, self._count = _Relay({}, **scheduler.model_options), count
         self._keywords, self.spent = dict(keywords), 0
+        self._answers = answers
         if type(pipe).__name__ in ("DDPMPipeline", "DDIMPipeline", "LDMPipeline", "ScoreSdeVePipeline"):
             pipe = GeneralizedDDIMPipeline(pipe.unet, scheduler)  # the same function, on the tuned path
         self._pipe = copy.copy(pipe)
@@ -65,8 +78,10 @@ class Probe:
                 )
         self._takes_latents = "latents" in inspect.signature(pipe.__call__).parameters
         self.model = next(getattr(pipe, name) for name in ("unet", "transformer") if hasattr(pipe, name))
+        self.dtype = self._pipe.network.dtype if isinstance(pipe, GeneralizedDDIMPipeline) else self.model.dtype
 
         self.batch_size, *self.shape = self._run([], scheduler.timesteps[0])[0].shape
+        self._spend(self.batch_size)
         if len(self.shape) != 3:
             raise ValueError(f"calibration needs samples with channels, height and width; got shape {self.shape}")
 
@@ -75,6 +90,23 @@ class Probe:
         return images + (0 if self._takes_latents else self.batch_size)
 
     def __call__(self, samples: Tensor, timestep: Tensor, _: Tensor | None = None) -> Tensor:
+        if self._answers is None:
+            output = self._ask(samples, timestep)
+        else:
+            question = hashlib.sha256(samples.contiguous().numpy().data).hexdigest(), timestep.item()
+            path = self._answers / f"{key_of(question)}.safetensors"
+            if not path.exists():
+                path.parent.mkdir(exist_ok=True)
+                write_tensors(path, {"output": self._ask(samples, timestep)})
+            output = read_tensors(path)[0]["output"]
+        self._spend(self.call_cost(len(samples)))
+        return output
+
+    def _spend(self, calls: int) -> None:
+        self.spent += calls
+        self._count(calls)
+
+    def _ask(self, samples: Tensor, timestep: Tensor) -> Tensor:
         batches = list(samples.split(self.batch_size))
         if not self._takes_latents:
             return torch.cat(self._run(batches, timestep)[1:])
@@ -91,6 +123,4 @@ class Probe:
             raise ValueError(f"{type(self._pipe).__name__} does not run its scheduler's whole grid from pure noise")
         if not all(each.isfinite().all() for each in outputs):
             raise ValueError("the network gave values that are not finite; check its weights and precision")
-        self.spent += (calls := sum(map(len, outputs)))
-        self._count(calls)
         return outputs

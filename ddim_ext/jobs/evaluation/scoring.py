@@ -38,6 +38,7 @@ class Scores:
     """KID, precision and recall are None against an `.npz` reference, which has no features to pair."""
 
     fid: float
+    fid_standard_error: float
     kid: float | None
     kid_standard_error: float | None
     precision: float | None
@@ -47,7 +48,7 @@ class Scores:
     protocol: dict[str, Any]
 
     def __str__(self) -> str:
-        lines = [f"FID         {self.fid:.2f}"]
+        lines = [f"FID         {self.fid:.2f} ± {self.fid_standard_error:.2f}"]
         if self.kid is not None and self.kid_standard_error is not None:
             lines.append(f"KID × 1000  {1000 * self.kid:.2f} ± {1000 * self.kid_standard_error:.2f}")
             lines += [f"precision   {self.precision:.3f}", f"recall      {self.recall:.3f}"]
@@ -96,12 +97,14 @@ class Scorer:
     def score(self, source: Source, count: int, identity: Any = None) -> Scores:
         """Score `count` images. Given an `identity` that decides them, a stopped call goes on where it was."""
         ours, theirs = self._statistics(source, count, identity, "samples"), self._reference
-        fid = metrics.frechet_distance(ours.mean, ours.covariance, theirs.mean, theirs.covariance)
-        if ours.subset is None or theirs.subset is None:
-            return Scores(fid, None, None, None, None, count, None, self.protocol)
+        assert ours.subset is not None
+        fid, spread = metrics.frechet_distance(ours.mean, ours.covariance, theirs.mean, theirs.covariance, ours.subset)
+        fid_error = spread / count**0.5
+        if theirs.subset is None:
+            return Scores(fid, fid_error, None, None, None, None, count, None, self.protocol)
         kid, kid_error = metrics.kernel_distance(ours.subset, theirs.subset)
         precision, recall = metrics.coverage(ours.subset, theirs.subset), metrics.coverage(theirs.subset, ours.subset)
-        return Scores(fid, kid, kid_error, precision, recall, count, theirs.count, self.protocol)
+        return Scores(fid, fid_error, kid, kid_error, precision, recall, count, theirs.count, self.protocol)
 
     def _cached_statistics(self, images: ImageSet) -> Statistics:
         key = key_of([checks.FORMAT_VERSION, self.protocol])

@@ -132,6 +132,15 @@ class Trainer:
             parts["scaler"] = self._accelerator.scaler
         losses, unread = self._resume(stage, parts), []
 
+        def show(done: int) -> None:
+            if processes.is_main:
+                ema.store(parameters)
+                ema.copy_to(parameters)
+                preview(done)
+                ema.restore(parameters)
+
+        if losses:
+            show(len(losses))  # the run may have stopped between its checkpoint and that one's picture
         self.unet.train()
         with processes.progress(stage, total=updates, initial=len(losses), unit="update") as bar:
             ahead = range(len(losses), updates)
@@ -151,11 +160,7 @@ class Trainer:
                     bar.set_postfix(loss=f"{sum(losses[-100:]) / len(losses[-100:]):.4g}", refresh=False)
                 if saves:
                     self._save(stage, parts, losses)
-                if saves and processes.is_main:
-                    ema.store(parameters)
-                    ema.copy_to(parameters)
-                    preview(done)
-                    ema.restore(parameters)
+                    show(done)
                 bar.update()
         ema.copy_to(parameters)
         self._logged += updates
@@ -253,7 +258,7 @@ class Trainer:
                 try:
                     torch.save(state | {name: part.state_dict() for name, part in parts.items()}, file)
                 except RuntimeError as error:  # how torch reports a full disk
-                    raise OSError(f"cannot write {self.checkpoint_file}: {error.__context__ or error}") from error
+                    raise OSError(str(error.__context__ or error)) from error
                 file.flush()
                 os.fsync(file.fileno())
 

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.jobs.processes import Processes
 from ddim_ext.jobs.sampler import Sampler
-from ddim_ext.jobs.storage import write_tensors
+from ddim_ext.jobs.storage import open_tensors, write_tensors
 from ddim_ext.jobs.training.data import Batch, Draw
 from ddim_ext.sampling import run_scheduler
 
@@ -62,7 +61,7 @@ class TeacherPaths:
     def __call__(self, draw: Draw) -> Batch:
         indices, states = draw.indices, []
         for index in indices:
-            with safe_open(self._file(index), "pt") as file:
+            with open_tensors(self._file(index)) as file:
                 states.append(file.get_slice("states")[index % self._per_file])
         noise = draw_noise(generators_for(self._seed, indices, _PURPOSE), self._shape)
         labels = {"labels": torch.tensor(indices) % self._num_classes} if self._num_classes else {}

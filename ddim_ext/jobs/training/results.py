@@ -53,8 +53,10 @@ def sample_sheet(unet: Any, scheduler: Any, precision: str) -> Image.Image:
 
 
 def write_preview(folder: Path, name: str, unet: Any, scheduler: Any, precision: str, update: int) -> None:
-    (folder / "previews").mkdir(exist_ok=True)
-    write_image(folder / "previews" / f"{name}-{update:07d}.png", sample_sheet(unet, scheduler, precision))
+    path = folder / "previews" / f"{name}-{update:07d}.png"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        write_image(path, sample_sheet(unet, scheduler, precision))
 
 
 def loss_curve(losses: Sequence[float]) -> list[tuple[float, float]]:

@@ -45,13 +45,14 @@ def test_distances_equal_torch_fidelitys(count):
     assert metrics.coverage(b, a) == pytest.approx(expected["recall"])
 
 
-@pytest.mark.parametrize("count", [40, 400])
-def test_fids_standard_error_is_its_spread(count):
+# With fewer samples than features it errs high, as a jackknife does.
+@pytest.mark.parametrize(("count", "lowest", "highest"), [(400, 0.8, 1.2), (40, 1, 1.4)])
+def test_fids_standard_error_is_its_spread(count, lowest, highest):
     scales = torch.arange(1, 129, dtype=torch.float64).rsqrt()
     reference = moments(torch.randn(1000, 128) * scales)
     draws = 0.9 * torch.randn(200, count, 128) * scales + 0.05
     values, spreads = torch.tensor([metrics.frechet_distance(*moments(a), *reference, a) for a in draws]).T
-    assert spreads.mean().item() / count**0.5 == pytest.approx(values.std().item(), rel=0.2)
+    assert lowest < spreads.mean() / count**0.5 / values.std() < highest
 
 
 def test_kids_standard_error_is_its_spread():

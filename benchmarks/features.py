@@ -77,9 +77,10 @@ def run_one(side: str, feature: str, described: str) -> None:
     if side == "stock":
         work, argument = getattr(importlib.import_module("stock_ways"), feature), case
     else:
-        importlib.import_module(f"ddim_ext.jobs.{feature}")
-        work, argument = importlib.import_module("ddim_ext.cli").main, command_for(feature, case)
-        spent = time_networks()
+        from ddim_ext import cli
+
+        cli.load_job(feature)
+        work, argument, spent = cli.main, command_for(feature, case), time_networks()
     started = time.perf_counter()
     work(argument)
     seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

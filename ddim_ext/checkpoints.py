@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -18,11 +19,22 @@ from huggingface_hub.errors import (
 )
 from tqdm import tqdm
 
+from ddim_ext import checks
+
 SCHEDULER_FILE = "scheduler_config.json"
 SETTINGS_FILE = "settings.json"
 # Rounded to one of these, weights have the same fingerprint whichever precision they were loaded in.
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+# What a bad value in a model's config turns into, since diffusers checks few of them.
+_CONFIG_FAULTS = (ArithmeticError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError)
+# The ranges of those that shape no weight, and so would not fail until the first call.
+_LATE_OPTIONS = {
+    **dict.fromkeys(("attention_head_dim", "attn_norm_num_groups", "norm_num_groups"), (1, math.inf)),
+    **dict.fromkeys(("freq_shift", "mid_block_scale_factor", "norm_eps"), (0, math.inf)),
+    "downsample_padding": (0, 1),
+}
+_MAY_BE_NULL = ("attention_head_dim", "attn_norm_num_groups", "norm_num_groups")
 _CONFIG_FILES = [
     "model_index.json",
     "config.json",
@@ -109,7 +121,10 @@ class Checkpoint:
 
     def load_unet(self, **loading_options: Any) -> UNet2DModel:
         config_file = self._find("unet", "config.json")
-        kind = read_json(config_file).get("_class_name")
+        config = read_json(config_file)
+        kind = config.get("_class_name")
+        if config.get("quantization_config"):  # some quantizers fetch their kernels from the Hub and run them
+            raise ValueError(f"{self.name} is quantized; load its unet yourself, and pass that as `unet=`")
         if kind != "UNet2DModel":
             raise ValueError(f"{self.name} holds a {kind or 'model of another library'}, not a UNet2DModel")
         index = self.folder / "model_index.json"
@@ -122,13 +137,16 @@ class Checkpoint:
                 output_loading_info=True,
                 **self._hub_options | loading_options,
             )
-        except (RuntimeError, TypeError, IndexError, ValueError) as error:
+        except _CONFIG_FAULTS as error:
             raise ValueError(
                 f"the weights of {self.name} do not fit its config.json: {str(error).split('. If')[0]}"
             ) from error
         # diffusers only warns of these, and goes on with random layers.
         if strays := [*report["missing_keys"], *report["unexpected_keys"]]:
             raise ValueError(f"the weights of {self.name} do not fit its config.json, from {min(strays)} on")
+        for key, (low, high) in _LATE_OPTIONS.items():
+            if unet.config[key] is not None or key not in _MAY_BE_NULL:
+                checks.number(f"{key} in the config.json of {self.name}", unet.config[key], low, high)
         return unet
 
 

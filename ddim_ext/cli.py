@@ -1,5 +1,6 @@
 """The `ddim-ext` command: arguments in, messages out."""
 
+import gc
 import json
 import os
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from importlib import import_module
+from typing import Any
 
 import tyro
 
@@ -42,6 +44,16 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def load_job(name: str) -> Any:
+    """Imports make millions of lasting objects, and searching those for garbage would be a third of start-up."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module(f"ddim_ext.jobs.{name}")
+        gc.freeze()
+        gc.enable()
+    return getattr(import_module(f"ddim_ext.jobs.{name}"), name)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if arguments == ["--version"]:
@@ -60,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         chosen.check()
         with _output_to_stderr():
-            result = getattr(import_module(f"ddim_ext.jobs.{name}"), name)(**vars(chosen))
+            result = load_job(name)(**vars(chosen))
     except (ValueError, OSError, MemoryError) as error:
         if os.environ.get("DDIM_EXT_TRACEBACK"):
             raise

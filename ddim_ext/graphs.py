@@ -40,6 +40,13 @@ class Graphs:
         """
         if self._is_recording:
             return work(*inputs)
+        try:
+            return self._run(name, work, inputs)
+        except torch.OutOfMemoryError:
+            self.clear()  # a smaller batch may follow, and cannot use the memory that graphs hold
+            raise
+
+    def _run(self, name: Hashable, work: Work, inputs: tuple[Tensor | None, ...]) -> Tensor:
         key = name, *(None if each is None else (each.shape, each.dtype) for each in inputs)
         recording = self._recordings.get(key)
         if recording is None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ddim_ext import checks, pixels
 from ddim_ext.checkpoints import HUB_KEYWORDS, Checkpoint
 from ddim_ext.core.noise import draw_noise, generators_for, slerp
+from ddim_ext.core.process import sent, working_dtype
 from ddim_ext.runtime import Network, image_shape
 from ddim_ext.sampling import Generators, is_replayable, replay_scheduler, run_scheduler, step_count
 from ddim_ext.schedulers.calibrated import CalibratedScheduler
@@ -211,10 +212,10 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         network, device = self.checked_network(), self._execution_device
         labels = self.checked_labels(class_labels, len(start))
         scheduler.set_timesteps(step_count(scheduler, steps))
-        start = start.to(device, torch.promote_types(start.dtype, torch.float32))
+        start = start.to(working_dtype(start))
         if after_step is None and network.can_replay and is_replayable(scheduler, start):
             return replay_scheduler(network, scheduler, start, labels, generator)
-        result = run_scheduler(network, scheduler, start, labels, generator, after_step, self.progress_bar)
+        result = run_scheduler(network, scheduler, start.to(device), labels, generator, after_step, self.progress_bar)
         self.maybe_free_model_hooks()
         return result
 
@@ -238,7 +239,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             raise ValueError(f"got {len(labels)} class labels for {count} images")
         if self.num_classes and (labels.is_floating_point() or labels.min() < 0 or labels.max() >= self.num_classes):
             raise ValueError(f"class labels must be whole numbers from 0 to {self.num_classes - 1}")
-        return labels.to(self._execution_device).expand(count, *labels.shape[1:])
+        return sent(labels, self._execution_device).expand(count, *labels.shape[1:])
 
     def _as_batch(self, images: Images) -> Tensor:
         channels, height, width = self.image_shape
@@ -266,6 +267,7 @@ def _length(batch: Any) -> int | None:
 
 
 def _check_size(unet: Any, shape: Sequence[int]) -> None:
+    checks.whole_number("the height and width", max(shape[-2:]), 1, checks.MAX_SIDE)
     multiple = 2 ** (len(getattr(unet.config, "block_out_channels", [0])) - 1)
     if shape[-2] % multiple or shape[-1] % multiple:
         raise ValueError(f"this model needs a height and width divisible by {multiple}; got {shape[-2]}×{shape[-1]}")

@@ -3,6 +3,7 @@
 import logging
 import time
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from ddim_ext import checks, graphs
 from ddim_ext.checkpoints import HALF_DTYPES, fingerprint
-from ddim_ext.core.process import sent
+from ddim_ext.core.process import sent, without_autocast
 from ddim_ext.tuning import can_be_tuned, tuned_twin
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,9 @@ def image_shape(unet_config: Any) -> tuple[int, int, int]:
     size = unet_config.sample_size
     if size is None:
         raise ValueError("the model's config has no sample_size; set it, or pass latents")
-    height, width = (size, size) if isinstance(size, int) else size
+    height, width = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
+    for side in (height, width):
+        checks.whole_number("each side in the model's sample_size", side, 1, checks.MAX_SIDE)
     return unet_config.in_channels, height, width
 
 
@@ -85,7 +88,7 @@ class Network:
     def __init__(self, model: Any, precision: str = "auto") -> None:
         checks.one_of("precision", precision, ("auto", *DTYPES))
         self.model, self.precision = model, precision
-        self._device = model.device
+        self.device = model.device
         self._signature = _signature(model)
         self._fingerprint = cache(partial(fingerprint, model))
         self._is_tuned = can_be_tuned(model)
@@ -120,17 +123,18 @@ class Network:
 
     def expect(self, image_calls: int) -> None:
         """Announce a job of this many single-image calls, so that a long one is compiled early."""
-        self._expected, self._done = image_calls, 0
-        self._seconds_per_image: list[float] = []
+        self._expected = image_calls
+        self._done: Counter[torch.Size] = Counter()
+        self._seconds: defaultdict[torch.Size, list[float]] = defaultdict(list)
 
     def __call__(self, sample: Tensor, timestep: Tensor, class_labels: Tensor | None = None) -> Tensor:
         if not self._is_tuned:
             conditions = {} if class_labels is None else {"class_labels": class_labels}
             return self.model(sample.to(self.dtype), timestep, **conditions).sample.to(sample.dtype)
         inputs = sample, sent(timestep, sample.device).expand(len(sample)), class_labels
-        if self._repays_compiling():
+        self._done[sample.shape] += len(sample)
+        if self._repays_compiling() and sample.shape == self._main_shape:
             self._compile(sample)
-        self._done += len(sample)
         if self.can_replay:
             return self._replayed_call(*inputs)
         return self._timed(*inputs) if self._is_timing else self._forward(*inputs)
@@ -142,7 +146,7 @@ class Network:
 
     def replay(self, name: Hashable, loop: Callable[..., Tensor], calls: int, start: Tensor, *others: Any) -> Tensor:
         """`loop(network, start, *others)`, which calls the network `calls` times, as one CUDA graph."""
-        self._done += calls * len(start)
+        self._done[start.shape] += calls * len(start)
         return self._graphs.run(name, partial(loop, partial(Network._replayed_call, self._weakly)), start, *others)
 
     def _replayed_call(self, sample: Tensor, timestep: Tensor, class_labels: Tensor | None) -> Tensor:
@@ -151,7 +155,7 @@ class Network:
 
     def _forward(self, sample: Tensor, timesteps: Tensor, class_labels: Tensor | None) -> Tensor:
         network = self._compiled if sample.shape == self._compiled_shape else self._eager
-        with torch.inference_mode(), exact_float32(sample.is_cuda and self.dtype == torch.float32):
+        with torch.inference_mode(), exact_float32(sample.is_cuda), without_autocast(sample):
             # Fresh copies look alike to the compiler wherever they came from, so it never recompiles inside a graph.
             inputs = sample.to(torch.float32, memory_format=torch.channels_last, copy=True)
             conditions = [
@@ -162,23 +166,28 @@ class Network:
         return output.to(sample.dtype, memory_format=torch.contiguous_format, copy=True)
 
     @property
+    def _main_shape(self) -> torch.Size:
+        """The batch shape that most of the work has had. It alone is timed and compiled."""
+        return max(self._done, key=self._done.__getitem__, default=torch.Size())
+
+    @property
     def _is_timing(self) -> bool:
-        return len(self._seconds_per_image) < _TIMED_CALLS
+        return len(self._seconds[self._main_shape]) < _TIMED_CALLS
 
     def _timed(self, sample: Tensor, timesteps: Tensor, class_labels: Tensor | None) -> Tensor:
         started = time.perf_counter()
         output = self._forward(sample, timesteps, class_labels)
         if sample.is_cuda:
             torch.cuda.synchronize(sample.device)
-        self._seconds_per_image.append((time.perf_counter() - started) / len(sample))
+        self._seconds[sample.shape].append(time.perf_counter() - started)
         return output
 
     def _repays_compiling(self) -> bool:
         if self._is_timing or self._compiled_shape is not None:
             return False
         # With no job announced, the best guess is that as much work lies ahead as behind.
-        remaining = self._expected - self._done if self._expected else self._done
-        return repays_compiling(remaining * min(self._seconds_per_image), self._device)
+        remaining = self._expected - self._done.total() if self._expected else self._done.total()
+        return repays_compiling(remaining * min(self._seconds[self._main_shape]) / self._main_shape[0], self.device)
 
     def _compile(self, sample: Tensor) -> None:
         """Compile for this batch shape alone. Any other, such as a short last batch, runs eagerly."""

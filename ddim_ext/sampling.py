@@ -13,12 +13,17 @@ from ddim_ext import checks
 from ddim_ext.core.process import sent
 from ddim_ext.runtime import Network
 from ddim_ext.schedulers.base import LEARNED_VARIANCES, BaseScheduler
+from ddim_ext.schedulers.calibrated import CalibratedScheduler
+from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
+from ddim_ext.schedulers.inversion import InverseScheduler
+from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 
 Generators = torch.Generator | list[torch.Generator] | None
 NetworkCall = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 DEFAULT_STEPS = 20
 
+_REPLAYED_CLASSES = (CalibratedScheduler, GeneralizedDDIMScheduler, InverseScheduler, ProbabilityFlowScheduler)
 # A longer loop, or one with more noise to hold, replays call by call.
 _REPLAYED_CALLS = 100
 _REPLAYED_NOISE_VALUES = 2**28
@@ -83,9 +88,8 @@ def run_scheduler(
 def is_replayable(scheduler: Any, start: Tensor) -> bool:
     """Whether the whole loop fits a CUDA graph. Stock schedulers and subclasses may read from the device."""
     calls = len(scheduler.timesteps)
-    is_ours = type(scheduler).__module__.partition(".")[0] == "ddim_ext"
     noise_values = calls * start.numel() if scheduler.config.get("eta") else 0
-    return is_ours and calls <= _REPLAYED_CALLS and noise_values <= _REPLAYED_NOISE_VALUES
+    return type(scheduler) in _REPLAYED_CLASSES and calls <= _REPLAYED_CALLS and noise_values <= _REPLAYED_NOISE_VALUES
 
 
 def replay_scheduler(
@@ -93,12 +97,16 @@ def replay_scheduler(
 ) -> Tensor:
     """`run_scheduler` as one CUDA graph."""
     own = copy.copy(scheduler)  # the graph outlives the next `set_timesteps`
-    noise = None
+    device, noise = network.device, None
     if own.config.get("eta"):
-        noise = torch.stack([randn_tensor(start.shape, generator, start.device, start.dtype) for _ in own.timesteps])
+        # Drawn before anything is copied, while the device may still be busy with the last batch.
+        source = generator[0].device if isinstance(generator, list) else generator.device if generator else device
+        noise = torch.stack([randn_tensor(start.shape, generator, source, start.dtype) for _ in own.timesteps]).to(
+            device
+        )
 
     def loop(call: NetworkCall, sample: Tensor, labels: Tensor | None, grid: Tensor, drawn: Tensor | None) -> Tensor:
         return run_scheduler(call, own, sample, labels, device_timesteps=grid, step_noise=drawn)
 
-    grid = sent(own.timesteps, start.device)
-    return network.replay(repr(dict(own.config)), loop, len(grid), start, class_labels, grid, noise)
+    grid = sent(own.timesteps, device)
+    return network.replay(repr(dict(own.config)), loop, len(grid), start.to(device), class_labels, grid, noise)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -122,3 +123,12 @@ def test_a_model_scores_as_its_saved_samples_do_in_one_process_or_two(
     assert (saved["num_samples"], saved["num_reference"], saved["protocol"]["features"]) == (7, 12, "dinov2")
     for key in ("fid", "kid", "precision", "recall", "num_samples", "num_reference"):
         assert shared[key] == pytest.approx(saved[key], rel=1e-4)
+
+
+def test_features_outlast_a_stop_in_the_last_sums(samples, image_folder, dinov2, monkeypatch):
+    expected = ddim_ext.evaluate(samples, image_folder, **dinov2)
+    with monkeypatch.context() as stopped, pytest.raises(KeyboardInterrupt):
+        stopped.setattr(metrics, "coverage", mock.Mock(side_effect=KeyboardInterrupt))
+        ddim_ext.evaluate(samples, image_folder, **dinov2)
+    monkeypatch.setattr("ddim_ext.jobs.evaluation.features.Dinov2._features", None)
+    assert ddim_ext.evaluate(samples, image_folder, **dinov2) == expected

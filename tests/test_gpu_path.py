@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate import PartialState
 from diffusers import DDIMScheduler
 from helpers import generator, read_pngs, rmse, tiny_unet
 from safetensors.torch import load_file
@@ -303,3 +304,35 @@ def test_training_splits_its_batch_when_memory_runs_out(checkpoint, image_folder
     with_room_for(0, monkeypatch, loop.Trainer, "_network", 1)
     with pytest.raises(MemoryError, match="a batch of 1 does not fit"):
         trained_weights(*arguments, tmp_path / "full")
+
+
+def test_the_shape_with_most_of_the_work_is_the_one_compiled(monkeypatch):
+    monkeypatch.setitem(runtime._COMPILE_BREAK_EVEN, "cpu", 0)
+    monkeypatch.setattr(runtime, "compiled", lambda model, **_: model)
+    network = runtime.Network(tiny_unet())
+    for size in [1, 1, 1, 1, 8, 8] * 3:  # as a teacher's lead-in and its two steps
+        network(torch.randn(size, 3, 8, 8), torch.tensor(5))
+    assert network._compiled_shape[0] == 8
+
+
+def test_graphs_are_freed_when_memory_runs_out(recorded, monkeypatch):
+    pipe = pipeline(ProbabilityFlowScheduler())
+    for seed in range(4):
+        run(pipe, seed)
+    graph = weakref.ref(recorded.pop())
+    with_room_for(2, monkeypatch, runtime.Network, "_forward", 1)
+    with pytest.raises(torch.OutOfMemoryError):
+        run(pipe, 0, size=3)
+    assert graph() is None
+
+
+def test_a_callers_autocast_changes_nothing():
+    pipe = pipeline(ProbabilityFlowScheduler())
+    with torch.autocast("cpu"):
+        found = run(pipe, 0)
+    assert found.equal(run(pipe, 0))
+
+
+def test_a_run_leaves_accelerate_free_to_choose_another_device(checkpoint, image_folder, tmp_path):
+    trained_weights("train", checkpoint, image_folder, tmp_path, device="cpu")
+    assert not PartialState._shared_state

@@ -56,6 +56,11 @@ def sent(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device, non_blocking=device.type == "cuda")
 
 
+def without_autocast(samples: Tensor) -> torch.autocast:
+    """For work whose precision is not the caller's to lower."""
+    return torch.autocast("cpu" if samples.is_meta else samples.device.type, enabled=False)
+
+
 def per_sample(values: Tensor, samples: Tensor) -> Tensor:
     """One value, or one for each sample, shaped to broadcast over `samples`."""
     return sent(values.to(working_dtype(samples)), samples.device).reshape(-1, *[1] * (samples.ndim - 1))

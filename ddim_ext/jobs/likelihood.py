@@ -68,13 +68,12 @@ def likelihood(options: LikelihoodOptions) -> Likelihood:
         "labels": None if labels is None else labels.tolist(),
         "chosen": chosen,
     }
-    parts = CachedParts(["likelihood", data, sampler.model_settings(), scheduler.model_options, calls])
     share, make = processes.share(chosen), partial(sampler.in_batches, work=measure, calls=calls)
     sums = torch.zeros(4, dtype=torch.float64)
-    for _, terms in processes.counted("likelihood", parts.complete(share, make), len(share)):
-        sums += torch.cat([terms.sum(0), terms.sum(1).square().sum()[None]])
-    prior, denoising, reconstruction, mean_square = (processes.total(sums) / len(chosen)).tolist()
-    parts.remove()
+    with CachedParts(["likelihood", data, sampler.model_settings(), scheduler.model_options, calls]) as parts:
+        for _, terms in processes.counted("likelihood", parts.complete(share, make), len(share)):
+            sums += torch.cat([terms.sum(0), terms.sum(1).square().sum()[None]])
+        prior, denoising, reconstruction, mean_square = (processes.total(sums) / len(chosen)).tolist()
     total = prior + denoising + reconstruction
     error = math.sqrt(max(0, mean_square - total**2) / (len(chosen) - 1)) if len(chosen) > 1 else None
     return Likelihood(total, error, prior, denoising, reconstruction, len(chosen), calls)

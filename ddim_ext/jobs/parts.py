@@ -15,7 +15,7 @@ from ddim_ext.jobs.storage import read_tensors, write_tensors
 
 logger = logging.getLogger(__name__)
 
-Batches = Iterable[tuple[Sequence[int], Tensor]]
+Rows = Iterable[tuple[Sequence[int], Tensor]]
 
 
 def key_of(settings: Any, length: int = 32) -> str:
@@ -27,7 +27,7 @@ class Parts:
     def __init__(self, folder: Path, name: str = "values") -> None:
         self._folder, self._name = folder, name
 
-    def complete(self, indices: Sequence[int], make: Callable[[Sequence[int]], Batches]) -> Batches:
+    def complete(self, indices: Sequence[int], make: Callable[[Sequence[int]], Rows]) -> Rows:
         """A row for each index, in batches: first those that were saved, then what `make` gives for the rest."""
         missing = set(indices)
         for saved, values in self._saved():
@@ -57,6 +57,13 @@ class CachedParts(Parts):
     def __init__(self, settings: Any) -> None:
         super().__init__(Path(HF_ASSETS_CACHE, "ddim-ext", "unfinished", key_of(settings)))
         self._warned = False
+
+    def __enter__(self) -> "CachedParts":
+        return self
+
+    def __exit__(self, failure: Any, *_: Any) -> None:
+        if failure is None:
+            self.remove()
 
     def _saved(self) -> Iterator[tuple[list[int], Tensor]]:
         try:

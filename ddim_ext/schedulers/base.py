@@ -124,7 +124,10 @@ class BaseScheduler(SchedulerMixin, ConfigMixin):
         if unknown:
             raise ValueError(f"{type(self).__name__} has no option {', '.join(unknown)}")
         if trained_betas is not None:
-            trained_betas = torch.as_tensor(trained_betas, dtype=torch.float64).flatten().tolist()
+            try:
+                trained_betas = torch.as_tensor(trained_betas, dtype=torch.float64).flatten().tolist()
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"trained_betas must be a list of numbers; got {str(trained_betas)[:40]}") from error
         if num_train_timesteps is None:
             num_train_timesteps = 1000 if trained_betas is None else len(trained_betas)
         given = locals()

@@ -15,8 +15,11 @@ from ddim_ext.core.fitted.basis import BANDS, Basis
 from ddim_ext.core.fitted.detail import Detail
 from ddim_ext.core.fitted.layout import Layout
 from ddim_ext.core.fitted.update import HISTORY, Update
+from ddim_ext.core.process import without_autocast
 from ddim_ext.schedulers.base import Row
 from ddim_ext.schedulers.multistep import MultistepScheduler
+
+MAX_SIDE = 2048  # the basis is a matrix for each side
 
 _HOW = "calibrate(pipe, num_inference_steps={0}), or `ddim-ext calibrate MODEL --num_inference_steps {0}`"
 
@@ -81,13 +84,17 @@ class CalibratedScheduler(MultistepScheduler):
     ) -> None:
         if not calibrations:
             raise ValueError(f"this config holds no calibration; run {_HOW.format('N')}")
+        if not (
+            isinstance(calibrations, Mapping) and all(isinstance(v, Sequence) for v in (sample_shape, fingerprints))
+        ):
+            raise ValueError("calibrations must be a mapping, and sample_shape and fingerprints must be lists")
         fitted = {"calibrations": dict(calibrations), "sample_shape": list(sample_shape)}
         super().__init__(fitted | {"fingerprints": list(fingerprints), "base_model": base_model}, **options)
         self._fits = {}
         try:
             _, height, width = sample_shape
             for side in (height, width):
-                checks.whole_number("each side in sample_shape", side, 1, checks.MAX_SIDE)
+                checks.whole_number("each side in sample_shape", side, 1, MAX_SIDE)
             for steps, entry in calibrations.items():
                 colours, updates = _unpack_updates(entry["updates"], int(steps), sample_shape)
                 grid = self._choose_grid(int(steps), entry["timesteps"])
@@ -134,7 +141,7 @@ class CalibratedScheduler(MultistepScheduler):
             )
         if self._calls == 1:
             self._basis, *self._updates = (_beside(each, state) for each in (self._basis, *self._updates))
-        with torch.autocast("cpu" if state.is_meta else state.device.type, enabled=False):
+        with without_autocast(state):
             estimates = [self._basis.analyse(clean), *self._history]
             self._history = estimates[: HISTORY - 1]
             terms = torch.stack([self._basis.analyse(state), *estimates], dim=1)

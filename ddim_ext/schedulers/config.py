@@ -36,7 +36,10 @@ _UNSUPPORTED = {"use_flow_sigmas": False, "snr_shift_scale": 1.0, "timestep_type
 def record_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The class and sampler options of the last scheduler of ours that this config passed through."""
     record = config.get(RECORD, {})
-    if not isinstance(record, dict) or not isinstance(record.get("options", {}), dict):
+    kinds = {"scheduler": str, "options": dict}
+    if not isinstance(record, dict) or not all(
+        isinstance(record.get(key, kind()), kind) for key, kind in kinds.items()
+    ):
         raise ValueError(f"{RECORD} in the scheduler config is damaged: {str(record)[:80]}")
     if record:
         is_calibration = record.get("scheduler") == "CalibratedScheduler"
@@ -59,7 +62,7 @@ def inherited_options(config: Mapping[str, Any], extra_keys: tuple[str, ...]) ->
     config = _stock_defaults(name) | dict(config) | {"clip_sample": checkpoint_clips(config)}
 
     if "correct_steps" in config or config.get("prediction_type") == "score":
-        scales = {key: config[key] for key in ("num_train_timesteps", "sigma_min", "sigma_max")}
+        scales = {key: config.get(key) for key in ("num_train_timesteps", "sigma_min", "sigma_max")}
         return {"prediction_type": "score", **scales}
     for key, harmless in _UNSUPPORTED.items():
         if config.get(key, harmless) != harmless:

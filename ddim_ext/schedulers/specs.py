@@ -34,8 +34,8 @@ def saved_scheduler(config: Mapping[str, Any]) -> BaseScheduler:
     """The scheduler of ours that a checkpoint was saved with, or else the default ODE solver."""
     name, record = config.get("_class_name", ""), record_of(config)
     if record.get("stand_in") == name:
-        name = record["scheduler"]
-    return OUR_CLASSES.get(name, ProbabilityFlowScheduler).from_config(config)
+        name = record.get("scheduler")
+    return OUR_CLASSES.get(str(name), ProbabilityFlowScheduler).from_config(config)
 
 
 def named_scheduler(spec: str, config: Mapping[str, Any], **overrides: Any) -> Any:

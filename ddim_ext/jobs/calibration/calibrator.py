@@ -25,6 +25,7 @@ from ddim_ext.options import DEFAULT_CALIBRATION_CALLS, MAX_CALIBRATED_STEPS
 from ddim_ext.sampling import run_scheduler
 from ddim_ext.schedulers.calibrated import CalibratedScheduler, pack_updates
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
+from ddim_ext.schedulers.specs import saved_scheduler
 
 _CHECK_NOISES = 16
 _SEARCH_NOISES = 64
@@ -68,7 +69,7 @@ def fit_calibration(
     for steps in counts or [0]:
         checks.whole_number("num_inference_steps", steps, 1, min(MAX_CALIBRATED_STEPS, len(ode) - 1))
     checks.whole_number("max_network_calls", budget, 1)
-    if pipe.scheduler.config.get("distilled_steps"):
+    if saved_scheduler(pipe.scheduler.config).distilled_steps:
         raise ValueError("a distilled student follows no ODE; calibrate its teacher, or sample it as it is")
 
     quiet = getattr(pipe, "_progress_bar_config", {}).get("disable", False)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddim_ext import checks
 from ddim_ext.jobs.parts import key_of
 from ddim_ext.jobs.storage import read_tensors, write_tensors
 from ddim_ext.pipeline import GeneralizedDDIMPipeline
 from ddim_ext.runtime import default_batch_size
 from ddim_ext.schedulers.base import BaseScheduler
+from ddim_ext.schedulers.calibrated import MAX_SIDE
 
 _OURS_TO_SET = ("generator", "latents", "output_type", "timesteps", "sigmas")
 
@@ -84,6 +86,7 @@ class Probe:
         self._spend(self.batch_size)
         if len(self.shape) != 3:
             raise ValueError(f"calibration needs samples with channels, height and width; got shape {self.shape}")
+        checks.whole_number("a calibration's height and width", max(self.shape[1:]), 1, MAX_SIDE)
 
     def call_cost(self, images: int) -> int:
         """Image calls for one question. A pipeline that takes no latents first spends a call on its own noise."""

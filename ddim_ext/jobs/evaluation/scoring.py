@@ -3,6 +3,7 @@
 import hashlib
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,14 @@ class Scorer:
 
     def score(self, source: Source, count: int, identity: Any = None) -> Scores:
         """Score `count` images. Given an `identity` that decides them, a stopped call goes on where it was."""
-        ours, theirs = self._statistics(source, count, identity, "samples"), self._reference
+        with self._saving_progress(identity, count) as parts:
+            return self._compare(self._statistics(source, count, parts, "samples"), count)
+
+    def _saving_progress(self, identity: Any, count: int) -> AbstractContextManager[CachedParts | None]:
+        return nullcontext() if identity is None else CachedParts([identity, count, self._extractor.protocol])
+
+    def _compare(self, ours: Statistics, count: int) -> Scores:
+        theirs = self._reference
         assert ours.subset is not None
         fid, spread = metrics.frechet_distance(ours.mean, ours.covariance, theirs.mean, theirs.covariance, ours.subset)
         fid_error = spread / count**0.5
@@ -112,11 +120,12 @@ class Scorer:
         # Machines may have separate caches, and all must agree on whether to compute.
         if not self._processes.any(not path.exists()):
             return Statistics(**read_tensors(path)[0], count=len(images))
-        found = self._statistics(self.source_of(images, len(images)), len(images), key, "reference")
-        write_tensors(path, {name: value for name, value in vars(found).items() if name != "count"}, self.protocol)
+        with self._saving_progress(key, len(images)) as parts:
+            found = self._statistics(self.source_of(images, len(images)), len(images), parts, "reference")
+            write_tensors(path, {name: value for name, value in vars(found).items() if name != "count"}, self.protocol)
         return found
 
-    def _statistics(self, source: Source, count: int, identity: Any, description: str) -> Statistics:
+    def _statistics(self, source: Source, count: int, parts: CachedParts | None, description: str) -> Statistics:
         width, processes = self._extractor.width, self._processes
         device = processes.device if processes.device.type == "cuda" else "cpu"  # MPS has no float64
         total = torch.zeros(width, dtype=torch.float64, device=device)
@@ -127,8 +136,8 @@ class Scorer:
         def extract(indices: Sequence[int]) -> Iterator[tuple[Sequence[int], Tensor]]:
             return ((batch, self._extractor(images)) for batch, images in source(indices))
 
-        share, parts = processes.share(range(count)), CachedParts([identity, count, self._extractor.protocol])
-        batches = extract(share) if identity is None else parts.complete(share, extract)
+        share = processes.share(range(count))
+        batches = extract(share) if parts is None else parts.complete(share, extract)
         for indices, features in processes.counted(description, batches, len(share), leave=False):
             features = features.to(device).double()
             total += features.sum(0)
@@ -136,7 +145,6 @@ class Scorer:
             rows = [row for row, index in enumerate(indices) if index in slots]
             subset[[slots[indices[row]] for row in rows]] = features[rows].float()
         moments = metrics.mean_and_covariance(count, processes.total(total), processes.total(outer_total))
-        parts.remove()
         return Statistics(*moments, processes.total(subset), count)
 
 

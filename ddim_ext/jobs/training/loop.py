@@ -109,7 +109,8 @@ class Trainer:
             finally:
                 for tracker in self._accelerator.trackers:
                     tracker.finish()
-                AcceleratorState._reset_state()  # or the next run in this process could not choose its precision
+                # Or the next run in this process could choose neither its precision nor its device.
+                AcceleratorState._reset_state(reset_partial_state=processes.count == 1)
             if pushes:
                 self.pushed_url = push(self._folder, repo.repo_id).url
 

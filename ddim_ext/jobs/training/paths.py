@@ -46,10 +46,14 @@ class TeacherPaths:
             run_scheduler(network, scheduler, teacher.noise(indices, _PURPOSE).to(device), labels, after_step=keep)
             return torch.stack(states, dim=1).cpu()
 
-        for first in processes.progress("teacher paths", processes.share(missing), unit="file"):
-            indices = range(first, min(first + self._per_file, count))
-            states = torch.cat([batch for _, batch in teacher.in_batches(indices, solve, calls)])
-            write_tensors(self._file(first), {"states": states})
+        files = (range(first, min(first + self._per_file, count)) for first in processes.share(missing))
+        share, unsaved = [index for indices in files for index in indices], []
+        for indices, batch in processes.counted("teacher paths", teacher.in_batches(share, solve, calls), len(share)):
+            for index, states in zip(indices, batch, strict=True):
+                unsaved.append(states)
+                if (index + 1) % self._per_file == 0 or index + 1 == count:
+                    write_tensors(self._file(index), {"states": torch.stack(unsaved)})
+                    unsaved.clear()
         processes.wait()
 
     def __len__(self) -> int:

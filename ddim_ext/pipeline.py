@@ -83,7 +83,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         known = self._network
         is_same = known is not None and known.model is self.unet and known.precision == self.precision
         if known is None or not is_same or (self._weights_may_change and not known.is_current()):
-            known = self._network = Network(self.unet, self.precision)
+            known = self._network = Network(self.unet, self.precision, self.scheduler.config.num_train_timesteps)
         return known
 
     @property

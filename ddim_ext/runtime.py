@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ddim_ext import checks, graphs
 from ddim_ext.checkpoints import HALF_DTYPES, fingerprint
 from ddim_ext.core.process import sent, without_autocast
-from ddim_ext.tuning import can_be_tuned, tuned_twin
+from ddim_ext.tuning import can_be_tuned, remove_drift, tuned_twin
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def exact_float32(applies: bool) -> Iterator[None]:
 class Network:
     """Calls a model on the tuned path: full precision in and out, whatever it uses inside."""
 
-    def __init__(self, model: Any, precision: str = "auto") -> None:
+    def __init__(self, model: Any, precision: str = "auto", num_timesteps: int = 1000) -> None:
         checks.one_of("precision", precision, ("auto", *DTYPES))
         self.model, self.precision = model, precision
         self.device = model.device
@@ -94,7 +94,10 @@ class Network:
         self._is_tuned = can_be_tuned(model)
         self.dtype = self._choose_dtype()
         prepack = model.device.type == "cpu" and _can_prepack(self.dtype)
-        self._eager = tuned_twin(model, self.dtype, prepack) if self._is_tuned else model
+        self._eager: Any = tuned_twin(model, self.dtype, prepack) if self._is_tuned else model
+        if self._is_tuned and self.dtype.itemsize < model.dtype.itemsize == 4 and not _hooks(model):
+            with exact_float32(self.device.type == "cuda"), without_autocast(self._eager.conv_out.bias):
+                remove_drift(self._eager, model, num_timesteps)
         self._may_replay = self._is_tuned and model.device.type in graphs.GRAPH_DEVICES and not _hooks(model)
         self._graphs = graphs.Graphs(model.device)
         self._weakly: Any = weakref.proxy(self)  # for the graphs, whose memory a reference cycle would hold
@@ -193,6 +196,7 @@ class Network:
         """Compile for this batch shape alone. Any other, such as a short last batch, runs eagerly."""
         self._graphs.clear()
         twin = tuned_twin(self.model, self.dtype, prepack=False)
+        twin.conv_out = self._eager.conv_out
         self._compiled = compiled(twin, freezing=not sample.is_cuda)
         self._compiled_shape = sample.shape
 

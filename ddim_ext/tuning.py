@@ -1,6 +1,7 @@
 """A faster twin of a `UNet2DModel`, which computes the same function and leaves the original alone."""
 
 import copy
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,9 @@ from diffusers import UNet2DModel
 from diffusers.models.attention_processor import Attention, AttnProcessor, AttnProcessor2_0
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
+
+_DRIFT_PAIRS = 4
+_DRIFT_LEVELS = (0.78, 0.99)  # shares of the schedule, between which the input is nearly pure noise
 
 
 def can_be_tuned(model: nn.Module) -> bool:
@@ -28,6 +32,25 @@ def tuned_twin(model: UNet2DModel, dtype: torch.dtype, prepack: bool) -> nn.Modu
         twin.conv_in = _FullPrecisionConv(model.conv_in, dtype)
         twin.conv_out = _FullPrecisionConv(model.conv_out, torch.float32)
     return twin.eval()
+
+
+@torch.no_grad()
+def remove_drift(twin: Any, model: UNet2DModel, num_timesteps: int) -> None:
+    """Take the mean of a half-precision twin's error out of its last bias.
+
+    Rounded weights shift each output channel by about 10⁻⁴. At high noise that is amplified into a tint of a grey level.
+    """
+    if isinstance(model.class_embedding, nn.Identity):  # which has no label that is sure to be valid
+        return
+    side, generator = max(32, 2 ** len(model.down_blocks)), torch.Generator().manual_seed(0)
+    noise = torch.randn(_DRIFT_PAIRS, model.config.in_channels, side, side, generator=generator)
+    timesteps = torch.linspace(*_DRIFT_LEVELS, 2 * _DRIFT_PAIRS) * (model.config.num_train_timesteps or num_timesteps)
+    # Each noise comes with its negative, so that the part of the error that follows the noise cancels.
+    sample = torch.cat([noise, -noise]).to(model.device, memory_format=torch.channels_last)
+    timesteps = timesteps.long().to(model.device)
+    inputs = sample, timesteps, None if model.class_embedding is None else torch.zeros_like(timesteps)
+    error = twin(*inputs).sample - tuned_twin(model, torch.float32, prepack=False)(*inputs).sample
+    twin.conv_out.bias = twin.conv_out.bias - error.mean((0, 2, 3))
 
 
 def _convert(module: nn.Module, dtype: torch.dtype, prepack: bool, in_attention: bool = False) -> nn.Module:

@@ -119,6 +119,17 @@ def test_half_precision_leaves_the_timestep_and_the_label_unrounded():
     torch.testing.assert_close(*seen)
 
 
+def test_half_precision_adds_no_tint(monkeypatch):
+    unet, sample, t = tiny_unet(sample_size=32), torch.randn(32, 3, 32, 32), torch.tensor(850)
+
+    def tint():
+        return (Network(unet, "bf16")(sample, t) - unet(sample, t).sample).mean((0, 2, 3)).norm()
+
+    corrected = tint()
+    monkeypatch.setattr("ddim_ext.runtime.remove_drift", lambda *_: None)
+    assert corrected < tint() / 2
+
+
 def test_a_native_ve_network_runs_in_float32():
     blocks = {"down_block_types": ("SkipDownBlock2D",) * 2, "up_block_types": ("SkipUpBlock2D",) * 2}
     unet = tiny_unet(time_embedding_type="fourier", norm_num_groups=None, **blocks)

@@ -127,7 +127,7 @@ class _Distillation:
         # From the saved stage, so that a resumed run and an unbroken one start alike.
         teacher = Checkpoint(previous).load_unet().to(self.processes.device)
         self.student.load_state_dict(teacher.state_dict())
-        return Halving(self.images, Network(teacher, self.trainer.precision), scheduler)
+        return Halving(self.images, Network(teacher, self.trainer.precision, len(scheduler)), scheduler)
 
     def _measure(self, scheduler: GeneralizedDDIMScheduler, converged: Tensor) -> tuple[dict[str, Any], Image.Image]:
         steps = scheduler.config.distilled_steps

@@ -108,9 +108,9 @@ def random_model(folder: Path, side: int) -> str:
     """Small, so that whatever is not the network shows. Random weights time the same as real ones."""
     from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
-    levels = side.bit_length() - 3  # down to 8 pixels
+    levels = min(6, side.bit_length() - 3)  # down to 8 pixels
     blocks = {"down_block_types": ("DownBlock2D",) * levels, "up_block_types": ("UpBlock2D",) * levels}
-    widths = {"block_out_channels": (32, *[64] * (levels - 1)), "layers_per_block": 1, "norm_num_groups": 8}
+    widths = {"block_out_channels": (16, 16, 16, 32, 64, 64)[-levels:], "layers_per_block": 1, "norm_num_groups": 8}
     DDPMPipeline(UNet2DModel(side, **blocks, **widths, attention_head_dim=None), DDPMScheduler()).save_pretrained(
         folder
     )

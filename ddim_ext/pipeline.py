@@ -13,7 +13,7 @@ from torch import Tensor
 from ddim_ext import checks, pixels
 from ddim_ext.checkpoints import HUB_KEYWORDS, Checkpoint
 from ddim_ext.core.noise import draw_noise, generators_for, slerp
-from ddim_ext.core.process import sent, working_dtype
+from ddim_ext.core.process import working_dtype
 from ddim_ext.runtime import Network, image_shape
 from ddim_ext.sampling import Generators, is_replayable, replay_scheduler, run_scheduler, step_count
 from ddim_ext.schedulers.calibrated import CalibratedScheduler
@@ -37,6 +37,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     model_cpu_offload_seq = "unet"
     precision = "auto"
     _network: Network | None = None
+    _inverse: tuple[Any, Any] = (None, None)  # a scheduler's config, and that scheduler run backwards
     _weights_may_change = True
 
     def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin) -> None:
@@ -125,8 +126,9 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         checks.whole_number("batch_size", batch_size, 1)
         if isinstance(generator, list) and len(generator) != batch_size:
             raise ValueError(f"got {len(generator)} generators for {batch_size} images")
+        network = self.checked_network()
         if latents is None:
-            latents = randn_tensor((batch_size, *self.image_shape), generator, self._execution_device, torch.float32)
+            latents = randn_tensor((batch_size, *self.image_shape), generator, self._device_of(network), torch.float32)
         elif latents.ndim != 4 or latents.shape[:2] != (batch_size, self.unet.config.in_channels):
             expected = f"({batch_size}, {self.unet.config.in_channels}, height, width)"
             raise ValueError(f"latents must have shape {expected}; got {tuple(latents.shape)}")
@@ -136,7 +138,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             return changes.get("latents", state) if changes else state
 
         callback = None if callback_on_step_end is None else after_step
-        samples = self._run(self.scheduler, latents, num_inference_steps, class_labels, generator, callback)
+        samples = self._run(network, self.scheduler, latents, num_inference_steps, class_labels, generator, callback)
         images = samples if output_type == "latent" else self._format(self.to_images(samples), output_type)
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
@@ -146,9 +148,10 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
 
         Pillow images are fitted to the model's channels and size. A tensor holds floats in [0, 1], or uint8.
         """
-        scheduler = InverseScheduler(self.scheduler)
-        steps = step_count(self.scheduler, num_inference_steps)
-        return self._run(scheduler, self.to_samples(self._as_batch(images)), steps, class_labels)
+        if self._inverse[0] is not self.scheduler.config:
+            self._inverse = self.scheduler.config, InverseScheduler(self.scheduler)
+        steps, samples = step_count(self.scheduler, num_inference_steps), self.to_samples(self._as_batch(images))
+        return self._run(self.checked_network(), self._inverse[1], samples, steps, class_labels)
 
     @torch.no_grad()
     def interpolate(
@@ -199,8 +202,13 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     def _is_variance_exploding(self) -> bool:
         return getattr(self.scheduler, "is_variance_exploding", False)
 
+    def _device_of(self, network: Network) -> torch.device:
+        """An offloaded model runs elsewhere than it lies. Asking where takes milliseconds, and a tuned one never is."""
+        return network.device if network.is_tuned else self._execution_device
+
     def _run(
         self,
+        network: Network,
         scheduler: Any,
         start: Tensor,
         steps: int | None,
@@ -209,14 +217,15 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         after_step: Callable[[int, Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
         _check_size(self.unet, start.shape)
-        network, device = self.checked_network(), self._execution_device
         labels = self.checked_labels(class_labels, len(start))
         scheduler.set_timesteps(step_count(scheduler, steps))
         start = start.to(working_dtype(start))
         if after_step is None and network.can_replay and is_replayable(scheduler, start):
             return replay_scheduler(network, scheduler, start, labels, generator)
-        result = run_scheduler(network, scheduler, start.to(device), labels, generator, after_step, self.progress_bar)
-        self.maybe_free_model_hooks()
+        start = start.to(self._device_of(network))
+        result = run_scheduler(network, scheduler, start, labels, generator, after_step, self.progress_bar)
+        if not network.is_tuned:
+            self.maybe_free_model_hooks()
         return result
 
     def checked_network(self) -> Network:
@@ -227,7 +236,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         return network
 
     def checked_labels(self, class_labels: Labels, count: int) -> Tensor | None:
-        """One label for each of `count` images, on the device."""
+        """One label for each of `count` images."""
         if class_labels is None:
             if self.num_classes:
                 raise ValueError(f"this model needs class_labels, from 0 to {self.num_classes - 1}")
@@ -239,7 +248,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             raise ValueError(f"got {len(labels)} class labels for {count} images")
         if self.num_classes and (labels.is_floating_point() or labels.min() < 0 or labels.max() >= self.num_classes):
             raise ValueError(f"class labels must be whole numbers from 0 to {self.num_classes - 1}")
-        return sent(labels, self._execution_device).expand(count, *labels.shape[1:])
+        return labels.expand(count, *labels.shape[1:])
 
     def _as_batch(self, images: Images) -> Tensor:
         channels, height, width = self.image_shape

@@ -91,14 +91,14 @@ class Network:
         self.device = model.device
         self._signature = _signature(model)
         self._fingerprint = cache(partial(fingerprint, model))
-        self._is_tuned = can_be_tuned(model)
+        self.is_tuned = can_be_tuned(model)
         self.dtype = self._choose_dtype()
         prepack = model.device.type == "cpu" and _can_prepack(self.dtype)
-        self._eager: Any = tuned_twin(model, self.dtype, prepack) if self._is_tuned else model
-        if self._is_tuned and self.dtype.itemsize < model.dtype.itemsize == 4 and not _hooks(model):
+        self._eager = tuned_twin(model, self.dtype, prepack) if self.is_tuned else model
+        if self.is_tuned and self.dtype.itemsize < model.dtype.itemsize == 4 and not _hooks(model):
             with exact_float32(self.device.type == "cuda"), without_autocast(self._eager.conv_out.bias):
                 remove_drift(self._eager, model, num_timesteps)
-        self._may_replay = self._is_tuned and model.device.type in graphs.GRAPH_DEVICES and not _hooks(model)
+        self._may_replay = self.is_tuned and model.device.type in graphs.GRAPH_DEVICES and not _hooks(model)
         self._graphs = graphs.Graphs(model.device)
         self._weakly: Any = weakref.proxy(self)  # for the graphs, whose memory a reference cycle would hold
         self._compiled: Any = None
@@ -106,7 +106,7 @@ class Network:
         self.expect(0)
 
     def _choose_dtype(self) -> torch.dtype:
-        if not self._is_tuned:
+        if not self.is_tuned:
             return self.model.dtype
         # Fourier features of σ̄, and inputs as large as σ̄, do not survive half precision.
         if self.model.config.time_embedding_type == "fourier":
@@ -131,7 +131,9 @@ class Network:
         self._seconds: defaultdict[torch.Size, list[float]] = defaultdict(list)
 
     def __call__(self, sample: Tensor, timestep: Tensor, class_labels: Tensor | None = None) -> Tensor:
-        if not self._is_tuned:
+        if class_labels is not None:
+            class_labels = sent(class_labels, sample.device)
+        if not self.is_tuned:
             conditions = {} if class_labels is None else {"class_labels": class_labels}
             return self.model(sample.to(self.dtype), timestep, **conditions).sample.to(sample.dtype)
         inputs = sample, sent(timestep, sample.device).expand(len(sample)), class_labels

@@ -109,4 +109,5 @@ def replay_scheduler(
         return run_scheduler(call, own, sample, labels, device_timesteps=grid, step_noise=drawn)
 
     grid = sent(own.timesteps, device)
-    return network.replay(repr(dict(own.config)), loop, len(grid), start.to(device), class_labels, grid, noise)
+    labels = None if class_labels is None else sent(class_labels, device)
+    return network.replay(repr(dict(own.config)), loop, len(grid), start.to(device), labels, grid, noise)

@@ -20,7 +20,7 @@ def can_be_tuned(model: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def tuned_twin(model: UNet2DModel, dtype: torch.dtype, prepack: bool) -> nn.Module:
+def tuned_twin(model: UNet2DModel, dtype: torch.dtype, prepack: bool) -> Any:
     """Channels-last in `dtype`, taking and returning float32. `prepack` lays weights out for the CPU's kernels."""
     twin = _convert(model, dtype, prepack)
     if dtype != torch.float32:
@@ -38,7 +38,7 @@ def tuned_twin(model: UNet2DModel, dtype: torch.dtype, prepack: bool) -> nn.Modu
 def remove_drift(twin: Any, model: UNet2DModel, num_timesteps: int) -> None:
     """Take the mean of a half-precision twin's error out of its last bias.
 
-    Rounded weights shift each output channel by about 10⁻⁴. At high noise that is amplified into a tint of a grey level.
+    Rounded weights shift each output channel by about 10⁻⁴. High noise amplifies that into a tint of a grey level.
     """
     if isinstance(model.class_embedding, nn.Identity):  # which has no label that is sure to be valid
         return

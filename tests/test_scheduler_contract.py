@@ -224,3 +224,22 @@ def test_step_compiles_to_one_graph(scheduler):
     torch.compiler.reset()
     compiled = torch.compile(scheduler.step, fullgraph=True, backend="eager")
     torch.testing.assert_close(run(compiled), run(scheduler.step), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scheduler_class", [GeneralizedDDIMScheduler, ProbabilityFlowScheduler])
+def test_asking_for_a_grid_again_gives_a_fresh_one(scheduler_class):
+    scheduler, model, noise = scheduler_class(), Mixture(), torch.randn(2, 3, 8, 8)
+    expected = solve(model, scheduler, noise, 5)
+    for meddle in (
+        lambda: solve(model, scheduler, noise, 5, scheduler.timesteps[:2]),
+        lambda: scheduler.timesteps.zero_(),
+        lambda: scheduler.set_timesteps(timesteps=[500, 3]),
+        lambda: scheduler.set_timesteps(4),
+    ):
+        meddle()
+        assert solve(model, scheduler, noise, 5).equal(expected)
+    with pytest.raises(ValueError, match="whole number"):
+        scheduler.set_timesteps(5.0)
+    scheduler.register_to_config(timestep_spacing="leading")
+    scheduler.set_timesteps(5)
+    assert scheduler.timesteps.tolist() == [800, 600, 400, 200, 0]

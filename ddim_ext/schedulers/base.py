@@ -4,8 +4,10 @@ import inspect
 import json
 import math
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import wraps
+from types import NoneType
 from typing import Any, ClassVar
 
 import torch
@@ -83,6 +85,25 @@ def combine(weights: Row, tensors: Sequence[Tensor]) -> Tensor:
     for weight, tensor in zip(weights[1 : len(tensors)], tensors[1:], strict=True):
         total = total.add_(tensor, alpha=weight) if isinstance(weight, float) else total.addcmul(tensor, weight)
     return total
+
+
+def remembering(set_timesteps: Callable[..., None]) -> Callable[..., None]:
+    """Pipelines ask for the same grid before every batch, and working it out can take longer than a GPU's whole run."""
+
+    @wraps(set_timesteps)
+    def call(self: Any, *arguments: Any, **keywords: Any) -> None:
+        is_plain = all(type(each) in (int, str, torch.device, NoneType) for each in (*arguments, *keywords.values()))
+        request, config, state = vars(self).pop("_remembered", (None, None, {}))
+        if is_plain and request == (arguments, keywords) and config is self.config:
+            vars(self).update(state)
+        else:
+            set_timesteps(self, *arguments, **keywords)
+            state = dict(vars(self))
+        self.timesteps = self.timesteps.clone()  # which its user may edit
+        if is_plain:
+            self._remembered = (arguments, keywords), self.config, state
+
+    return call
 
 
 class BaseScheduler(SchedulerMixin, ConfigMixin):

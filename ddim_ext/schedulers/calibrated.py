@@ -16,7 +16,7 @@ from ddim_ext.core.fitted.detail import Detail
 from ddim_ext.core.fitted.layout import Layout
 from ddim_ext.core.fitted.update import HISTORY, Update
 from ddim_ext.core.process import without_autocast
-from ddim_ext.schedulers.base import Row
+from ddim_ext.schedulers.base import Row, remembering
 from ddim_ext.schedulers.multistep import MultistepScheduler
 
 MAX_SIDE = 2048  # the basis is a matrix for each side
@@ -118,6 +118,7 @@ class CalibratedScheduler(MultistepScheduler):
             {"calls": steps, "error": each["error"], "ode_error": each["ode_error"]} for steps, each in entries.items()
         ]
 
+    @remembering
     def set_timesteps(self, num_inference_steps: int, device: str | torch.device | None = None) -> None:
         if num_inference_steps not in self._fits:
             raise ValueError(

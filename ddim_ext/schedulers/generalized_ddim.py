@@ -10,7 +10,17 @@ from torch import Tensor
 from ddim_ext import checks
 from ddim_ext.core import process
 from ddim_ext.core.process import Level
-from ddim_ext.schedulers.base import LEARNED_VARIANCES, BaseScheduler, Row, Table, Timestep, as_row, combine, host_value
+from ddim_ext.schedulers.base import (
+    LEARNED_VARIANCES,
+    BaseScheduler,
+    Row,
+    Table,
+    Timestep,
+    as_row,
+    combine,
+    host_value,
+    remembering,
+)
 
 
 class GeneralizedDDIMScheduler(BaseScheduler):
@@ -60,6 +70,7 @@ class GeneralizedDDIMScheduler(BaseScheduler):
     def distilled_steps(self) -> int | None:
         return self.config.distilled_steps
 
+    @remembering
     def set_timesteps(
         self,
         num_inference_steps: int | None = None,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ddim_ext.core import grids, solvers
-from ddim_ext.schedulers.base import Row, Table, combine
+from ddim_ext.schedulers.base import Row, Table, combine, remembering
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 from ddim_ext.schedulers.multistep import MultistepScheduler
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
@@ -29,6 +29,7 @@ class InverseScheduler(MultistepScheduler):
         }
         super().__init__(undone, **forward.model_options)
 
+    @remembering
     def set_timesteps(self, num_inference_steps: int, device: str | torch.device | None = None) -> None:
         grid = self._choose_grid(num_inference_steps, None).flip(0)
         mirrored = 1 / grids.sigma_bars_at(grid, self.sigma_bars)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ddim_ext import checks
 from ddim_ext.core import grids, solvers
+from ddim_ext.schedulers.base import remembering
 from ddim_ext.schedulers.multistep import MultistepScheduler
 
 SOLVERS = ("multistep", "heun", "euler")
@@ -42,6 +43,7 @@ class ProbabilityFlowScheduler(MultistepScheduler):
         """The default solver for the model that `config` describes, whatever options it holds."""
         return cls(**cls.from_config(config).model_options | {"clip_sample": False})
 
+    @remembering
     def set_timesteps(
         self,
         num_inference_steps: int | None = None,

@@ -139,7 +139,7 @@ def main(
     """Print one row for each feature and case.
 
     Args:
-        cases: each is pixels, batch and images. A calibration gets ten calls for each image.
+        cases: each is pixels, batch and images. A calibration gets five calls for each image, or the fewest it can use.
         calls: network calls for each image.
         model: a checkpoint of the cases' size. By default a small one with random weights.
         stock: whether to run the stock way too.
@@ -156,7 +156,7 @@ def main(
             case.data = random_images(Path(folder, "data"), side, images)
             case.reference = random_images(Path(folder, "reference"), side, _REFERENCE_IMAGES)
             case.reference_images, case.updates = _REFERENCE_IMAGES, images // batch
-            case.calibration_calls = max(10 * images, 70 * max(batch, 16))
+            case.calibration_calls = max(5 * images, 70 * max(batch, 16))
             case.inception_weights = inception_weights and str(inception_weights.resolve())
             for feature in features:
                 ours = measure("ours", feature, case)

@@ -9,7 +9,7 @@ from ddim_ext.core import grids
 
 _MOVES = (1.5, 1.35, 1.25)  # factors on a grid's top, bottom and power
 _STANDARD_ERRORS = 1.5  # a few dozen noises rank near grids by chance
-_CLEAR_GAIN = 0.01
+_CLEAR_GAIN = 0.05  # error alone favours a high last call, which leaves grain, and a trial a high first one
 
 
 def search_grid(steps: int, sigma_bars: Tensor, errors_of: Callable[[Tensor], Tensor], trials: int) -> Tensor:
@@ -36,7 +36,8 @@ def search_grid(steps: int, sigma_bars: Tensor, errors_of: Callable[[Tensor], Te
 
     # A fitted update can start lower and stop higher than a fixed solver.
     scale = steps / 5
-    best = [min(highest, max(20, 5 * steps - 3)), max(0.02, 0.36 / scale**2.3), min(0.5, 0.5 / scale**0.3)]
+    bottom = max(0.02, 0.29 / scale**2) if steps >= 5 else 0.36 / scale**2.3  # fewer leave no call for fine detail
+    best = [min(highest, max(20, 5 * steps - 3)), bottom, min(0.5, 0.5 / scale**0.3)]
     for refinement in (1, 0.5, 0.25):
         for axis, move in enumerate(_MOVES):
             for factor in (move**refinement, move**-refinement):

@@ -219,6 +219,8 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         _check_size(self.unet, start.shape)
         labels = self.checked_labels(class_labels, len(start))
         scheduler.set_timesteps(step_count(scheduler, steps))
+        if hasattr(scheduler, "set_begin_index"):
+            scheduler.set_begin_index(0)  # where the first timestep repeats, stock would begin at the second
         start = start.to(working_dtype(start))
         if after_step is None and network.can_replay and is_replayable(scheduler, start):
             return replay_scheduler(network, scheduler, start, labels, generator)

@@ -42,6 +42,12 @@ def test_any_stock_scheduler_runs_as_in_a_plain_loop(pipe, name):
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 
+def test_a_stock_grid_whose_first_timestep_repeats_runs_from_its_start(pipe):
+    pipe.scheduler = diffusers.UniPCMultistepScheduler(**COSINE, use_karras_sigmas=True)
+    assert run(pipe, num_inference_steps=10).isfinite().all()
+    assert pipe.scheduler.timesteps[0] == pipe.scheduler.timesteps[1] and pipe.scheduler.step_index == 10
+
+
 def test_output_types_agree(pipe):
     tensor, array, images = (run(pipe, batch_size=2, output_type=kind) for kind in ("pt", "np", "pil"))
     assert tensor.shape == (2, 3, 8, 8) and tensor.min() >= 0 and tensor.max() <= 1

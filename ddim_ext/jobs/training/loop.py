@@ -18,6 +18,7 @@ from accelerate.tracking import get_available_trackers
 from diffusers.optimization import get_linear_schedule_with_warmup
 from diffusers.training_utils import EMAModel
 from torch import Tensor
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ddim_ext import checks
 from ddim_ext.core.noise import generators_for
@@ -151,7 +152,7 @@ class Trainer:
                 torch.manual_seed(dropout.initial_seed())
                 unread.append(self._update(objective, batch, optimizer))
                 schedule.step()
-                ema.step(parameters)
+                _average_in(ema, parameters)
                 saves = done % options.checkpointing_steps == 0 or done == updates
                 if saves or len(unread) == _UPDATES_BETWEEN_READS:
                     losses += self._read_losses(unread, done)
@@ -278,6 +279,12 @@ class Trainer:
             part.load_state_dict(state[name])
         parts["ema"].to(self.processes.device)
         return state["losses"]
+
+
+def _average_in(ema: Any, parameters: list[Tensor]) -> None:
+    """`ema.step`, in one pass over the weights and with no copy of them."""
+    ema.optimization_step += 1
+    get_ema_multi_avg_fn(ema.get_decay(ema.optimization_step))(ema.shadow_params, parameters, None)
 
 
 def _mixed_precision(asked: str, device: torch.device, is_large: bool) -> str:

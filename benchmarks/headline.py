@@ -88,12 +88,12 @@ def main(
     ]
     print(markdown_table(rows))
 
-    shares = [seconds.pop("step") / seconds["ours"]]
-    started = time.perf_counter()
-    for _ in range(20):
-        ours(1)
-    shares.append(seconds["step"] / (time.perf_counter() - started))
-    print(f"Our scheduler's share of the time: {shares[0]:.1%}, and {shares[1]:.1%} at batch 1")
+    print(f"Our scheduler's share of the time, between the other engines: {seconds['step'] / seconds['ours']:.1%}")
+    for size, repeats in ((batch_size, 5), (1, 20)):
+        seconds["step"], started = 0, time.perf_counter()
+        for _ in range(repeats):
+            ours(size)
+        print(f"Alone, at batch {size}: {seconds['step'] / (time.perf_counter() - started):.1%}")
 
 
 if __name__ == "__main__":

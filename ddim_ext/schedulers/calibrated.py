@@ -54,7 +54,9 @@ def _beside(holder: Any, sample: Tensor) -> Any:
     """A dataclass of tensors, on the sample's device and in its precision."""
     if isinstance(holder, Tensor):
         return holder.to(sample) if holder.is_floating_point() else holder.to(sample.device)
-    return holder and type(holder)(*(_beside(each, sample) for each in vars(holder).values()))
+    if holder is None:
+        return None
+    return type(holder)(*[_beside(getattr(holder, name), sample) for name in type(holder).__match_args__])
 
 
 class CalibratedScheduler(MultistepScheduler):

@@ -44,7 +44,8 @@ def remove_drift(twin: Any, model: UNet2DModel, num_timesteps: int) -> None:
         return
     side, generator = max(32, 2 ** len(model.down_blocks)), torch.Generator().manual_seed(0)
     noise = torch.randn(_DRIFT_PAIRS, model.config.in_channels, side, side, generator=generator)
-    timesteps = torch.linspace(*_DRIFT_LEVELS, 2 * _DRIFT_PAIRS) * (model.config.num_train_timesteps or num_timesteps)
+    total = model.time_proj.num_embeddings if isinstance(model.time_proj, nn.Embedding) else num_timesteps
+    timesteps = torch.linspace(*_DRIFT_LEVELS, 2 * _DRIFT_PAIRS) * total
     # Each noise comes with its negative, so that the part of the error that follows the noise cancels.
     sample = torch.cat([noise, -noise]).to(model.device, memory_format=torch.channels_last)
     timesteps = timesteps.long().to(model.device)

@@ -48,7 +48,8 @@ class _Distillation:
         self.halves = options.method == "progressive"
         if self.halves and options.dataset_name is None:
             raise ValueError("the progressive method needs dataset_name; the trajectory method needs no data")
-        self.teacher = Sampler(options.teacher, RuntimeOptions(seed=options.seed), self.processes.device)
+        exact = RuntimeOptions(seed=options.seed, precision="fp32")  # the cheapest to set up; the trainer's follows
+        self.teacher = Sampler(options.teacher, exact, self.processes.device)
         if self.teacher.pipe.scheduler.is_variance_exploding:
             raise ValueError(f"{options.teacher} is a variance-exploding checkpoint, which has no DDIM student")
         self.ddim = GeneralizedDDIMScheduler.from_config(

@@ -47,9 +47,9 @@ def time_networks() -> list[float]:
     """From here on, the list gains the seconds of each forward pass, and of each training pass with its backward."""
     import torch
 
-    from ddim_ext.jobs.evaluation.features import Extractor
-    from ddim_ext.jobs.training.loop import Trainer
-    from ddim_ext.runtime import Network
+    from ddim_ext.evaluation.features import Extractor
+    from ddim_ext.runtime.network import Network
+    from ddim_ext.training.loop import Trainer
 
     spent, running = [], []
 

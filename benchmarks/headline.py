@@ -18,9 +18,9 @@ import tyro
 from diffusers import DDPMPipeline
 
 from ddim_ext import GeneralizedDDIMPipeline
-from ddim_ext.jobs.reports import markdown_table
-from ddim_ext.sampling import run_scheduler
-from ddim_ext.schedulers.specs import named_scheduler
+from ddim_ext.io.reports import markdown_table
+from ddim_ext.schedulers.stock import run_scheduler
+from ddim_ext.specs import named_scheduler
 
 
 def on_openvino(unet, batch_size: int):
@@ -35,7 +35,7 @@ def on_openvino(unet, batch_size: int):
     example = torch.zeros(batch_size, unet.config.in_channels, *[unet.config.sample_size] * 2), torch.tensor([1])
     converted = openvino.convert_model(Plain().eval(), example_input=example, input=[each.shape for each in example])
     engine = openvino.compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "bf16"})
-    return lambda sample, timestep, _: torch.from_numpy(engine([sample.numpy(), timestep[None].long().numpy()])[0])
+    return lambda sample, timestep: torch.from_numpy(engine([sample.numpy(), timestep[None].long().numpy()])[0])
 
 
 def stock_sampler(network, pipe, calls: int, batch_size: int):
@@ -43,9 +43,8 @@ def stock_sampler(network, pipe, calls: int, batch_size: int):
 
     @torch.no_grad()
     def make():
-        pipe.scheduler.set_timesteps(calls)
         noise = torch.randn(batch_size, pipe.unet.config.in_channels, *[pipe.unet.config.sample_size] * 2)
-        images = (run_scheduler(network, pipe.scheduler, noise) / 2 + 0.5).clamp(0, 1)
+        images = (run_scheduler(network, pipe.scheduler, calls, noise) / 2 + 0.5).clamp(0, 1)
         return SimpleNamespace(images=pipe.numpy_to_pil(images.permute(0, 2, 3, 1).numpy()))
 
     return make
@@ -64,7 +63,7 @@ def main(
     ours.set_progress_bar_config(disable=True)
     samplers = {
         "ours": lambda: ours(batch_size),
-        "stock, float32": stock_sampler(lambda x, t, _: stock.unet(x, t).sample, stock, stock_calls, batch_size),
+        "stock, float32": stock_sampler(lambda x, t: stock.unet(x, t).sample, stock, stock_calls, batch_size),
         "stock, OpenVINO": stock_sampler(on_openvino(stock.unet, batch_size), stock, stock_calls, batch_size),
     }
     seconds, step = Counter(), ours.scheduler.step

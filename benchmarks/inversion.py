@@ -8,10 +8,10 @@ import tyro
 from diffusers import DDIMInverseScheduler, DDIMScheduler
 
 from ddim_ext import GeneralizedDDIMPipeline
-from ddim_ext.jobs.images import open_images
-from ddim_ext.jobs.reports import markdown_table
-from ddim_ext.runtime import pick_device
-from ddim_ext.sampling import run_scheduler
+from ddim_ext.io.images import open_images
+from ddim_ext.io.reports import markdown_table
+from ddim_ext.runtime.devices import pick_device
+from ddim_ext.schedulers.stock import run_scheduler
 
 
 @torch.no_grad()
@@ -33,8 +33,7 @@ def main(
         state = pipe.to_samples(images)
         for stock_class in (DDIMInverseScheduler, DDIMScheduler):
             scheduler = stock_class.from_config(pipe.scheduler.config, clip_sample=False)
-            scheduler.set_timesteps(count)
-            state = run_scheduler(pipe.network, scheduler, state)
+            state = run_scheduler(pipe.network, scheduler, count, state)
         errors = [(each - images).square().mean().item() for each in (ours, pipe.to_images(state))]
         rows.append({"calls": count, "ours": errors[0], "stock": errors[1], "ratio": errors[0] / errors[1]})
     print(markdown_table(rows))

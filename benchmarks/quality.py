@@ -9,22 +9,15 @@ from typing import Literal
 import tyro
 
 import ddim_ext
-from ddim_ext import pixels
-from ddim_ext.jobs import reports
-from ddim_ext.jobs.calibrate import calibrate
-from ddim_ext.jobs.processes import Processes
-from ddim_ext.jobs.sampler import Sampler
+from ddim_ext.commands.calibrate import write_calibration
+from ddim_ext.io import pixels, reports
+from ddim_ext.models.checkpoints import Checkpoint
 from ddim_ext.options import RuntimeOptions
+from ddim_ext.runtime.processes import Processes
+from ddim_ext.sampler import Sampler
+from ddim_ext.schedulers.stock import strong_stock_schedulers
+from ddim_ext.specs import saved_scheduler
 
-STOCK = (
-    "DDIMScheduler",
-    *(
-        f"{name}:solver_order={order}{grid}"
-        for name in ("UniPCMultistepScheduler", "DEISMultistepScheduler", "DPMSolverMultistepScheduler")
-        for order in (2, 3)
-        for grid in ("", ",use_karras_sigmas=true")
-    ),
-)
 _PICTURES, _PICTURED_CALLS = 8, 5
 
 
@@ -55,24 +48,25 @@ def main(
 ) -> None:
     folders = {steps: str(output_dir.resolve() / f"calibrated-{steps}") for steps in calibrated_steps}
     for steps, folder in folders.items():
-        calibrate(model, (steps,), output_dir=Path(folder), precision=precision)
+        write_calibration(model, (steps,), output_dir=Path(folder), precision=precision)
     sizes = {"num_inference_steps": num_inference_steps, "num_images": num_images, "num_converged": num_images}
-    schedulers = (*folders.values(), "ode", *STOCK)
+    stock_specs = tuple(strong_stock_schedulers(saved_scheduler(Checkpoint(model).scheduler_config())))
+    schedulers = (*folders.values(), "ode", *stock_specs)
     rows = ddim_ext.sweep(
         model, schedulers, **sizes, seed=seed, precision=precision, output_dir=output_dir / "sweep"
     ).rows
 
-    stock = best_of(rows, STOCK)
+    stock = best_of(rows, stock_specs)
     curves = {
         "ddim-ext, calibrated": best_of(rows, tuple(folders.values())),
         "ddim-ext, default ODE solver": best_of(rows, ("ode",)),
-        f"the best of {len(STOCK)} stock configurations": stock,
-        "stock DDIM": best_of(rows, STOCK[:1]),
+        f"the best of {len(stock_specs)} stock configurations": stock,
+        "stock DDIM": best_of(rows, stock_specs[:1]),
     }
     points = {name: [(calls, row["error"]) for calls, row in curve.items()] for name, curve in curves.items() if curve}
     reports.write_plot(output_dir / "quality.png", "network calls", {"error to the converged image": points})
     if _PICTURED_CALLS in folders:
-        shown = {"stock DDIM": STOCK[0], "the best stock scheduler": stock[_PICTURED_CALLS]["scheduler"]}
+        shown = {"stock DDIM": stock_specs[0], "the best stock scheduler": stock[_PICTURED_CALLS]["scheduler"]}
         shown |= {"ddim-ext, default ODE solver": "ode", "ddim-ext, calibrated": folders[_PICTURED_CALLS]}
         draw_samples(model, RuntimeOptions(seed=seed, precision=precision), shown, output_dir)
 

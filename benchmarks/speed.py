@@ -14,8 +14,8 @@ import tyro
 from diffusers import DDIMPipeline, DDIMScheduler
 
 from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
-from ddim_ext.jobs.reports import markdown_table
-from ddim_ext.runtime import pick_device
+from ddim_ext.io.reports import markdown_table
+from ddim_ext.runtime.devices import pick_device
 
 
 def side_by_side(what: str, stock: Callable, ours: Callable, repeats: int, units: int = 1) -> dict:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import tyro
 
-from ddim_ext.checkpoints import SETTINGS_FILE, read_json
 from ddim_ext.core.metrics import pixel_error, sharpness
-from ddim_ext.jobs.processes import Processes
-from ddim_ext.jobs.sampler import Sampler
-from ddim_ext.jobs.storage import read_tensors
+from ddim_ext.io.storage import read_tensors
+from ddim_ext.models.checkpoints import SETTINGS_FILE, read_json
 from ddim_ext.options import RuntimeOptions
+from ddim_ext.runtime.processes import Processes
+from ddim_ext.sampler import Sampler
 
 
 def main(student: str, sweep_dir: Path, /) -> None:

@@ -1,11 +1,12 @@
 """Checks on user input, each with a message that names the cause."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any
 
 FORMAT_VERSION = 1
-CALIBRATION_FORMAT_VERSION = 2
+CALIBRATION_FORMAT_VERSION = 3
 MAX_SIDE = 8192
 
 
@@ -24,6 +25,12 @@ def whole_number(name: str, value: Any, low: int, high: int | None = None) -> No
 def number(name: str, value: Any, low: float, high: float = float("inf")) -> None:
     if not isinstance(value, Real) or not low <= float(value) <= high:
         raise ValueError(f"{name} must be a number in [{low:g}, {high:g}]; got {value!r}")
+
+
+def falling(name: str, values: Sequence[float], low: float, high: float, margin: float = 1e-6) -> None:
+    is_inside = all(low - margin * abs(low) <= value <= high + margin * abs(high) for value in values)
+    if not values or not is_inside or any(later >= earlier for earlier, later in pairwise(values)):
+        raise ValueError(f"{name} must fall strictly, between {high:.5g} and {low:.5g}; got {values}")
 
 
 def flag(name: str, value: Any) -> None:

@@ -16,7 +16,7 @@ import tyro
 import ddim_ext
 from ddim_ext import options
 
-# Each command is the function of the same name in `ddim_ext.jobs`.
+# Each command is a module of `ddim_ext.commands`, and the one function there that `options.job` wraps.
 COMMANDS: dict[str, Callable[..., options.Options]] = {
     "sample": options.SampleOptions,
     "calibrate": options.CalibrateOptions,
@@ -48,10 +48,11 @@ def load_job(name: str) -> Any:
     """Imports make millions of lasting objects, and searching those for garbage would be a third of start-up."""
     if "torch" not in sys.modules:
         gc.disable()
-        import_module(f"ddim_ext.jobs.{name}")
+        import_module(f"ddim_ext.commands.{name}")
         gc.freeze()
         gc.enable()
-    return getattr(import_module(f"ddim_ext.jobs.{name}"), name)
+    module = vars(import_module(f"ddim_ext.commands.{name}"))
+    return next(each for each in module.values() if getattr(each, "__wrapped__", None) is COMMANDS[name])
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

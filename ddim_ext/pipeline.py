@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,20 +11,30 @@ from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 from torch import Tensor
 
-from ddim_ext import checks, pixels
-from ddim_ext.checkpoints import HUB_KEYWORDS, Checkpoint
-from ddim_ext.core.noise import draw_noise, generators_for, slerp
-from ddim_ext.core.process import working_dtype
-from ddim_ext.runtime import Network, image_shape
-from ddim_ext.sampling import Generators, is_replayable, replay_scheduler, run_scheduler, step_count
-from ddim_ext.schedulers.calibrated import CalibratedScheduler
-from ddim_ext.schedulers.inversion import InverseScheduler
-from ddim_ext.schedulers.specs import saved_scheduler
-from ddim_ext.schedulers.stock import nearest_stock_pipeline
+from ddim_ext import checks
+from ddim_ext.calibration.scheduler import CalibratedScheduler
+from ddim_ext.core.clipping import clipped_share
+from ddim_ext.core.denoiser import denoiser_of
+from ddim_ext.core.noise import draw_noise, generators_for, shared_generators, slerp
+from ddim_ext.core.plans import Plan, Step
+from ddim_ext.core.tensors import working_dtype
+from ddim_ext.io import pixels
+from ddim_ext.models.checkpoints import HUB_KEYWORDS, Checkpoint
+from ddim_ext.models.codecs import PixelCodec
+from ddim_ext.models.identity import HALF_DTYPES, fingerprint
+from ddim_ext.models.sampling import Generators, run_plan
+from ddim_ext.models.unets import image_shape, label_conditions, labels_in_turn
+from ddim_ext.runtime.network import Network
+from ddim_ext.schedulers.base import BaseScheduler
+from ddim_ext.schedulers.steps import has_plan, step_count
+from ddim_ext.schedulers.stock import nearest_stock_pipeline, run_scheduler, to_oneself
+from ddim_ext.specs import saved_scheduler
 
 Labels = int | Sequence[int] | Tensor | None
 Images = Image.Image | Sequence[Image.Image] | Tensor
 StepCallback = Callable[["GeneralizedDDIMPipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
+
+_PROBED_NOISES = 3
 
 
 class GeneralizedDDIMPipeline(DiffusionPipeline):
@@ -37,7 +48,6 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     model_cpu_offload_seq = "unet"
     precision = "auto"
     _network: Network | None = None
-    _inverse: tuple[Any, Any] = (None, None)  # a scheduler's config, and that scheduler run backwards
     _weights_may_change = True
 
     def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin) -> None:
@@ -126,19 +136,31 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         checks.whole_number("batch_size", batch_size, 1)
         if isinstance(generator, list) and len(generator) != batch_size:
             raise ValueError(f"got {len(generator)} generators for {batch_size} images")
-        network = self.checked_network()
-        if latents is None:
-            latents = randn_tensor((batch_size, *self.image_shape), generator, self._device_of(network), torch.float32)
-        elif latents.ndim != 4 or latents.shape[:2] != (batch_size, self.unet.config.in_channels):
+        if latents is not None and (
+            latents.ndim != 4 or latents.shape[:2] != (batch_size, self.unet.config.in_channels)
+        ):
             expected = f"({batch_size}, {self.unet.config.in_channels}, height, width)"
             raise ValueError(f"latents must have shape {expected}; got {tuple(latents.shape)}")
+        network, scheduler = self.checked_network(), self.scheduler
+        device, steps = self._device_of(network), step_count(scheduler, num_inference_steps)
+        if latents is None:
+            latents = randn_tensor((batch_size, *self.image_shape), generator, device, torch.float32)
 
-        def after_step(index: int, timestep: Tensor, state: Tensor) -> Tensor:
-            changes = callback_on_step_end and callback_on_step_end(self, index, timestep, {"latents": state})
+        def after_step(index: int, state: Tensor) -> Tensor:
+            assert callback_on_step_end is not None
+            changes = callback_on_step_end(self, index, scheduler.timesteps[index], {"latents": state})
             return changes.get("latents", state) if changes else state
 
         callback = None if callback_on_step_end is None else after_step
-        samples = self._run(network, self.scheduler, latents, num_inference_steps, class_labels, generator, callback)
+        start, labels = self._checked_start(latents, class_labels)
+        if has_plan(scheduler):
+            scheduler.set_timesteps(steps)  # for callbacks to read
+            samples = self._run(network, scheduler.make_plan(steps), start, labels, generator, callback)
+        else:
+            with to_oneself(scheduler) as scheduler:
+                inputs = start.to(device), label_conditions(labels), generator
+                samples = run_scheduler(network, scheduler, steps, *inputs, callback, self.progress_bar)
+        self._offload(network)
         images = samples if output_type == "latent" else self._format(self.to_images(samples), output_type)
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
@@ -148,10 +170,21 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
 
         Pillow images are fitted to the model's channels and size. A tensor holds floats in [0, 1], or uint8.
         """
-        if self._inverse[0] is not self.scheduler.config:
-            self._inverse = self.scheduler.config, InverseScheduler(self.scheduler)
-        steps, samples = step_count(self.scheduler, num_inference_steps), self.to_samples(self._as_batch(images))
-        return self._run(self.checked_network(), self._inverse[1], samples, steps, class_labels)
+        start, labels = self._checked_start(self.to_samples(self._as_batch(images)), class_labels)
+        plan, network = self.inverse_plan(num_inference_steps), self.checked_network()
+        latents = self._run(network, plan, start, labels)
+        self._offload(network)
+        return latents
+
+    def inverse_plan(self, num_inference_steps: int | None = None) -> Plan:
+        scheduler = self.scheduler
+        if not isinstance(scheduler, BaseScheduler):
+            raise ValueError(
+                "inversion needs a ProbabilityFlowScheduler, or a GeneralizedDDIMScheduler with eta=0; "
+                f"the pipeline has a {type(scheduler).__name__}"
+            )
+        steps = step_count(scheduler, num_inference_steps)
+        return scheduler.make_inverse_plan(steps, clips=self.needs_clipping(scheduler.make_plan(steps)))
 
     @torch.no_grad()
     def interpolate(
@@ -165,8 +198,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     ) -> Any:
         """Frames along the arc between two latents, ends included. Each end is an image or a seed."""
         latents = self.latents_between(start, end, num_frames, num_inference_steps, class_labels)
-        # With η > 0, every frame gets the same noise at each step, so that the path stays smooth.
-        generators = generators_for(0, [0] * num_frames, "interpolation")
+        generators = shared_generators(0, num_frames)
         return self(None, num_inference_steps, generators, latents, class_labels, output_type).images
 
     def latents_between(
@@ -189,52 +221,69 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             raise ValueError("each end of an interpolation is one image or one seed")
         return slerp(first[0], last[0], torch.linspace(0, 1, num_frames))
 
+    @property
+    def codec(self) -> PixelCodec:
+        is_ours = isinstance(self.scheduler, BaseScheduler)
+        return PixelCodec(*self.scheduler.family.pixel_range) if is_ours else PixelCodec()
+
     def to_images(self, samples: Tensor) -> Tensor:
         """From the network's range to [0, 1]."""
-        return (samples if self._is_variance_exploding else samples / 2 + 0.5).clamp(0, 1)
+        return self.codec.decode(samples)
 
     def to_samples(self, images: Tensor) -> Tensor:
         """From uint8, or floats in [0, 1], to the network's range."""
-        images = images / 255 if images.dtype == torch.uint8 else images
-        return images if self._is_variance_exploding else images * 2 - 1
-
-    @property
-    def _is_variance_exploding(self) -> bool:
-        return getattr(self.scheduler, "is_variance_exploding", False)
+        return self.codec.encode(images)
 
     def _device_of(self, network: Network) -> torch.device:
         """An offloaded model runs elsewhere than it lies. Asking where takes milliseconds, and a tuned one never is."""
         return network.device if network.is_tuned else self._execution_device
 
+    def _offload(self, network: Network) -> None:
+        if not network.is_tuned:
+            self.maybe_free_model_hooks()
+
+    def _checked_start(self, start: Tensor, class_labels: Labels) -> tuple[Tensor, Tensor | None]:
+        _check_size(self.unet, start.shape)
+        return start.to(working_dtype(start)), self.checked_labels(class_labels, len(start))
+
     def _run(
         self,
         network: Network,
-        scheduler: Any,
+        plan: Plan,
         start: Tensor,
-        steps: int | None,
-        class_labels: Labels,
+        labels: Tensor | None,
         generator: Generators = None,
-        after_step: Callable[[int, Tensor, Tensor], Tensor] | None = None,
+        callback: Callable[[int, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        _check_size(self.unet, start.shape)
-        labels = self.checked_labels(class_labels, len(start))
-        scheduler.set_timesteps(step_count(scheduler, steps))
-        if hasattr(scheduler, "set_begin_index"):
-            scheduler.set_begin_index(0)  # where the first timestep repeats, stock would begin at the second
-        start = start.to(working_dtype(start))
-        if after_step is None and network.can_replay and is_replayable(scheduler, start):
-            return replay_scheduler(network, scheduler, start, labels, generator)
-        start = start.to(self._device_of(network))
-        result = run_scheduler(network, scheduler, start, labels, generator, after_step, self.progress_bar)
-        if not network.is_tuned:
-            self.maybe_free_model_hooks()
-        return result
+        def after_step(index: int, step: Step) -> Tensor | None:
+            return callback and callback(index, step.state)
+
+        device = self._device_of(network)
+        return run_plan(network, plan, start, device, labels, generator, callback and after_step, self.progress_bar)
+
+    @torch.no_grad()
+    def needs_clipping(self, plan: Plan) -> bool:
+        """Whether `plan` will find this network weak, and clip most samples. It may cost one call on a few noises."""
+        if not plan.clipping.inspects(plan.calls_on(torch.device("cpu"))[0]):
+            return False
+        network = self.network
+
+        def probe() -> bool:
+            device, indices = self._device_of(network), range(_PROBED_NOISES)
+            noise = draw_noise(generators_for(0, indices, "probe"), self.image_shape).to(device) * plan.noise_scale
+            call, labels = plan.calls_on(device)[0], labels_in_turn(indices, self.num_classes)
+            clean = denoiser_of(network)(noise, call, label_conditions(labels)).clean
+            return clipped_share(plan.clipping.bound_for(clean, call)) > 0.5
+
+        return network.fact(("needs clipping", plan), probe)
 
     def checked_network(self) -> Network:
         """Refuses a calibration that was fitted to other weights, which would give poor images without a sign."""
         network, scheduler = self.network, self.scheduler
-        if isinstance(scheduler, CalibratedScheduler) and not network.is_one_of(scheduler.config.fingerprints):
-            raise ValueError("this scheduler was calibrated for other weights; run calibrate on this model")
+        if isinstance(scheduler, CalibratedScheduler) and (fitted_to := scheduler.config.fingerprints):
+            own = (network.fact(dtype, partial(fingerprint, network.model, dtype)) for dtype in HALF_DTYPES)
+            if not any(each in fitted_to for each in own):
+                raise ValueError("this scheduler was calibrated for other weights; run calibrate on this model")
         return network
 
     def checked_labels(self, class_labels: Labels, count: int) -> Tensor | None:

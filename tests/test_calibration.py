@@ -4,16 +4,17 @@ import shutil
 import diffusers
 import pytest
 import torch
-from helpers import SCALED_LINEAR, Mixture, generator, read_pngs, rmse, solve, tiny_unet
+from helpers import generator, read_pngs, rmse, solve, tiny_unet
+from mixtures import SCALED_LINEAR, Mixture
 from test_scheduler_contract import stable_diffusion
 
 import ddim_ext
 from ddim_ext import CalibratedScheduler, GeneralizedDDIMPipeline, ProbabilityFlowScheduler, calibrate
+from ddim_ext.calibration.fitting import Fitter
+from ddim_ext.calibration.search import search_grid
+from ddim_ext.calibration.update import bands, detail, layout
+from ddim_ext.calibration.update.basis import BANDS, Basis
 from ddim_ext.cli import main
-from ddim_ext.core.fitted import bands, detail, layout
-from ddim_ext.core.fitted.basis import BANDS, Basis
-from ddim_ext.jobs.calibration.fitting import Fitter
-from ddim_ext.jobs.calibration.search import search_grid
 
 SMALL = {"max_network_calls": 1200}
 
@@ -61,7 +62,7 @@ def test_what_it_was_not_fitted_for_gets_an_error_that_says_what_to_run(fitted):
     with pytest.raises(ValueError, match=r"run calibrate\(pipe, num_inference_steps=4\)"):
         scheduler.set_timesteps(4)
     scheduler.set_timesteps(5)
-    wrong = torch.zeros(1, 4, 8, 8)
+    wrong = torch.zeros(1, 3, 8, 8)
     with pytest.raises(ValueError, match=r"shape \[4, 64, 48\].*run calibrate"):
         scheduler.step(wrong, scheduler.timesteps[0], wrong)
     with pytest.raises(ValueError, match="pure noise"):
@@ -99,8 +100,8 @@ def test_a_fit_that_loses_is_replaced_by_the_default_solver(monkeypatch):
 
 
 def test_the_fit_recovers_known_weights_by_band():
-    basis, terms, images = Basis.of(torch.eye(2), 6, 5), torch.randn(2000, 3, 2, 30), torch.randn(1, 2, 6, 5)
-    torch.testing.assert_close(basis.images(basis.planes(basis.analyse(images))), images)
+    basis, terms, images = Basis.of(torch.eye(2), (2, 6, 5)), torch.randn(2000, 3, 2, 30), torch.randn(1, 2, 6, 5)
+    torch.testing.assert_close(basis.samples(basis.planes(basis.analyse(images))), images)
     target = bands.weigh_bands(torch.randn(3, 2, BANDS), terms, basis.bands)
     assert rmse(bands.weigh_bands(bands.fit_bands(terms, target, basis.bands)[0], terms, basis.bands), target) < 0.01
 
@@ -115,26 +116,26 @@ def test_the_layout_learns_a_curve_and_not_noise():
 
 
 def test_detail_keeps_noise_in_texture_and_none_in_sky():
-    basis, weights = Basis.of(torch.eye(1), 16, 16), torch.ones(48).double()
+    basis, weights = Basis.of(torch.eye(1), (1, 16, 16)), torch.ones(48).double()
     textured = (torch.rand(64, 1, 1, 1) < 0.5).float()
     picture, noise, unrelated = torch.randn(3, 64, 1, 16, 16)
     terms = torch.stack([basis.analyse(picture * textured), basis.analyse(noise)], dim=1)
     wanted = (textured - 0.5) * noise  # what one weight for both kinds of image leaves
     found = detail.fit_detail(torch.eye(2), terms[:48], basis.analyse(wanted)[:48], weights, basis)
-    assert rmse(found(terms[48:], basis), wanted[48:]) < 0.1
+    assert rmse(found(terms[48:], basis), wanted[48:].flatten(2)) < 0.1
     assert detail.fit_detail(torch.eye(2), terms[:48], basis.analyse(unrelated)[:48], weights, basis) is None
 
 
 def test_the_grid_moves_for_a_clear_gain_and_not_for_chance():
-    sigma_bars, trials = ProbabilityFlowScheduler().sigma_bars, []
+    model, trials = (ProbabilityFlowScheduler().family, float("inf"), 15), []
 
     def errors_of(grid):
         trials.append(grid)
         return (1 + (grid[0] - 650).abs() / 200) * (0.05 * torch.randn(32)).exp()
 
-    start = search_grid(5, sigma_bars, None, 0)
-    assert search_grid(5, sigma_bars, lambda _: (0.2 * torch.randn(32)).exp(), 5).equal(start)
-    assert abs(search_grid(5, sigma_bars, errors_of, 8)[0] - 650) < 40 < abs(start[0] - 650) and len(trials) <= 8
+    start = search_grid(5, *model, None, 0)
+    assert search_grid(5, *model, lambda _: (0.2 * torch.randn(32)).exp(), 5).equal(start)
+    assert abs(search_grid(5, *model, errors_of, 8)[0] - 650) < 40 < abs(start[0] - 650) and len(trials) <= 8
 
 
 @pytest.mark.parametrize("budget", [1050, 1500, 3000])

@@ -3,15 +3,16 @@ import re
 import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, DiffusionPipeline
-from helpers import COSINE, ROOT, Mixture, flags, generator, launch_two, rmse, solve, tiny_unet
+from helpers import ROOT, flags, generator, launch_two, rmse, solve, tiny_unet
+from mixtures import COSINE, Mixture
 from test_training import weights
 
 import ddim_ext
 from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
-from ddim_ext.jobs.training.loop import Trainer
-from ddim_ext.jobs.training.objectives import Halving
-from ddim_ext.jobs.training.students import plan_students
 from ddim_ext.options import DistillOptions
+from ddim_ext.training.halving import Halving
+from ddim_ext.training.loop import Trainer
+from ddim_ext.training.students import plan_students
 
 SHORT = {"target_steps": 2, "steps_per_stage": 4, "train_batch_size": 4, "num_eval_images": 2, "checkpointing_steps": 2}
 
@@ -28,7 +29,7 @@ def students(teacher, **options):
 def test_one_student_step_lands_on_the_teachers_two(schedule, steps):
     model = Mixture(**schedule)
     (student,) = students(GeneralizedDDIMScheduler(**schedule), start_steps=2 * steps, target_steps=steps)
-    halving = Halving(None, lambda x, t, _: model(x, t).sample, student)
+    halving = Halving(None, lambda x, t, _=None: model(x, t).sample, student)
     fine = GeneralizedDDIMScheduler.from_config(student.config)
     fine.set_timesteps(2 * steps)
     takes_x0 = GeneralizedDDIMScheduler.from_config(student.config, prediction_type="sample")
@@ -45,9 +46,11 @@ def test_a_lower_top_level_stands_for_the_teachers_whole_path():
     model, whole, noise = Mixture(components=1, mean=0.8), GeneralizedDDIMScheduler(), torch.randn(2, 3, 8, 8)
     student = students(whole, start_steps=64, target_steps=32)[0]
     assert len(student) == 832
-    target = Halving(None, lambda x, t, _: model(x, t).sample, student, whole).target(noise, torch.tensor([831, 831]))
+    target = Halving(None, lambda x, t, _=None: model(x, t).sample, student, whole).target(
+        noise, torch.tensor([831, 831])
+    )
     mean = student.posterior(target, noise, 831)[0]
-    assert rmse(mean, model.gaussian_flow(noise, whole.sigma_bars[999], whole.sigma_bars[805])) < 1e-3
+    assert rmse(mean, model.gaussian_flow(noise, *whole.family.sigma_bars[[999, 805]])) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from torch_fidelity.metric_prc import prc_features_to_metric
 import ddim_ext
 from ddim_ext.cli import main
 from ddim_ext.core import metrics
-from ddim_ext.jobs.evaluation.features import Dinov2, Extractor
-from ddim_ext.jobs.images import open_images
+from ddim_ext.evaluation.features import Dinov2, Extractor
+from ddim_ext.io.images import open_images
 
 
 def folder_of(path, images):
@@ -130,5 +130,5 @@ def test_features_outlast_a_stop_in_the_last_sums(samples, image_folder, dinov2,
     with monkeypatch.context() as stopped, pytest.raises(KeyboardInterrupt):
         stopped.setattr(metrics, "coverage", mock.Mock(side_effect=KeyboardInterrupt))
         ddim_ext.evaluate(samples, image_folder, **dinov2)
-    monkeypatch.setattr("ddim_ext.jobs.evaluation.features.Dinov2._features", None)
+    monkeypatch.setattr("ddim_ext.evaluation.features.Dinov2._features", None)
     assert ddim_ext.evaluate(samples, image_folder, **dinov2) == expected

@@ -6,16 +6,17 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import Mixture, generator
+from helpers import generator
+from mixtures import Mixture
 from PIL import Image
 from safetensors.torch import load_file
 
 import ddim_ext
-from ddim_ext.core.bound import discretised_surprise
-from ddim_ext.jobs import reports
-from ddim_ext.jobs.images import open_images
-from ddim_ext.jobs.likelihood import bound_terms
-from ddim_ext.runtime import Network
+from ddim_ext.core.bound import discretised_gaussian_nll
+from ddim_ext.evaluation.likelihood import bound_terms
+from ddim_ext.io import reports
+from ddim_ext.io.images import open_images
+from ddim_ext.runtime.network import Network
 
 
 @pytest.mark.parametrize("variance_type", ["fixed_small", "fixed_large"])
@@ -41,7 +42,7 @@ def test_the_bound_on_an_exact_denoiser_has_its_closed_form(variance_type, calls
 @pytest.mark.parametrize("mean", [0.3, -1.2, 5.0])
 def test_the_discretised_gaussian_sums_to_one(mean):
     levels = torch.linspace(-1, 1, 256, dtype=torch.float64)[:, None]
-    bits = discretised_surprise(levels, torch.tensor(mean), torch.tensor(1e-4))
+    bits = discretised_gaussian_nll(levels, torch.tensor(mean), torch.tensor(1e-4))
     assert bits.isfinite().all() and (2**-bits).sum().item() == pytest.approx(1)
 
 
@@ -97,7 +98,7 @@ def test_sweep_reports_each_cell_and_resumes(checkpoint, image_folder, dinov2, t
     schedulers = ("heun", "sigma_hat", "UniPCMultistepScheduler:solver_order=3,use_karras_sigmas=true")
     common = {"num_images": 3, "reference": image_folder, "precision": "fp32", **dinov2}
     options = {"schedulers": schedulers, "num_inference_steps": (2, 4), "output_dir": tmp_path, **common}
-    fail_after(monkeypatch, 100 + 3 + 7 + 1)
+    fail_after(monkeypatch, 100 + 20 + 3 + 7 + 1)
     with pytest.raises(KeyboardInterrupt):
         ddim_ext.sweep(checkpoint, **options)
     made = fail_after(monkeypatch, None)

@@ -1,10 +1,10 @@
 import pytest
 import torch
 from diffusers import DDIMScheduler, DDPMScheduler, HeunDiscreteScheduler
-from helpers import COSINE, SCALED_LINEAR, Mixture, generator, solve
+from helpers import SPACINGS, generator, solve
+from mixtures import COSINE, SCALED_LINEAR, Mixture
 
 from ddim_ext import GeneralizedDDIMScheduler
-from ddim_ext.core.grids import SPACINGS
 
 PREDICTIONS = ["epsilon", "sample", "v_prediction"]
 LIMITS = [{"clip_sample": False}, {"clip_sample": True}, {"thresholding": True, "sample_max_value": 1.5}]

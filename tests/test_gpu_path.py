@@ -14,10 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ddim_ext
-from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler, graphs, runtime
-from ddim_ext.jobs.evaluation.features import Dinov2
-from ddim_ext.jobs.training import loop
-from ddim_ext.jobs.training.objectives import Denoising, Halving, Trajectory
+from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
+from ddim_ext.evaluation.features import Dinov2
+from ddim_ext.runtime import compiling, devices, graphs
+from ddim_ext.runtime import network as runtime
+from ddim_ext.training import loop
+from ddim_ext.training.denoising import Denoising
+from ddim_ext.training.halving import Halving
+from ddim_ext.training.trajectory import Trajectory
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 SHORT = {"train_batch_size": 4, "mixed_precision": "no"}
@@ -111,7 +115,7 @@ def test_replayed_runs_give_the_plain_loops_images(schedulers, name, device, req
 
 @pytest.mark.parametrize("name", ["ode", "heun", "ddim", "ddpm", "calibrated"])
 def test_the_recorded_loop_needs_nothing_from_the_host(schedulers, name, recorded, monkeypatch):
-    monkeypatch.setattr(runtime.Network, "is_one_of", lambda *_: True)
+    monkeypatch.setattr(GeneralizedDDIMPipeline, "checked_network", lambda pipe: pipe.network)
     pipe = pipeline(schedulers[name], "meta", "bf16")
     monkeypatch.setattr(Recorder, "replay", lambda _: None)
     for seed in range(4):
@@ -165,7 +169,7 @@ def compiles(monkeypatch):
         traced.append(graph)
         return graph
 
-    monkeypatch.setattr(runtime, "_COMPILE_BREAK_EVEN", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(compiling, "_BREAK_EVEN", {"cpu": 0, "cuda": 0})
     monkeypatch.setattr(loop, "_COMPILED_ON", ("cpu", "cuda"))
     monkeypatch.setattr(torch, "compile", lambda model, **_: compile_model(model, fullgraph=True, backend=backend))
     return traced
@@ -187,7 +191,7 @@ def test_no_training_loss_reads_from_the_device(name):
     unet, student = tiny_unet().to("meta"), GeneralizedDDIMScheduler(num_train_timesteps=8, distilled_steps=2)
     modes = []
 
-    def teacher(sample, timesteps, _):
+    def teacher(sample, timesteps, _=None):
         modes.append(torch.is_inference_mode_enabled())
         return sample
 
@@ -203,7 +207,7 @@ def test_no_training_loss_reads_from_the_device(name):
         "states": torch.stack([images] * 2, 1),
         "uniform": torch.tensor([0, 0.9]),
     }
-    objective.loss(lambda sample, t, _: unet(sample, t.to("meta")).sample, batch).backward()
+    objective.loss(lambda sample, t, _=None: unet(sample, t.to("meta")).sample, batch).backward()
     assert unet.conv_in.weight.grad.is_meta and all(modes) and bool(modes) == (name == "halving")
 
 
@@ -229,7 +233,7 @@ def test_compiled_training_gives_the_plain_weights(job, checkpoint, image_folder
 @pytest.mark.cuda
 @pytest.mark.parametrize("job", ["train", "distill"])
 def test_cuda_training_moves_the_weights_as_the_cpus_does(job, checkpoint, image_folder, tmp_path, monkeypatch):
-    monkeypatch.setitem(runtime._COMPILE_BREAK_EVEN, "cuda", 0)
+    monkeypatch.setitem(compiling._BREAK_EVEN, "cuda", 0)
     start = load_file(f"{checkpoint}/unet/diffusion_pytorch_model.safetensors")
     ends = [
         trained_weights(job, checkpoint, image_folder, tmp_path / device, device=device, mixed_precision=precision)
@@ -261,7 +265,7 @@ def test_the_default_batch_follows_the_devices_memory(monkeypatch):
         monkeypatch.setattr(
             torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gigabytes << 30)
         )
-        return runtime.default_batch_size(torch.device("cuda"), (3, side, side))
+        return devices.default_batch_size(torch.device("cuda"), (3, side, side))
 
     assert [batch_size(8, 32), batch_size(80, 32), batch_size(8, 256), batch_size(8, 2048)] == [256, 1024, 4, 1]
 
@@ -307,7 +311,7 @@ def test_training_splits_its_batch_when_memory_runs_out(checkpoint, image_folder
 
 
 def test_the_shape_with_most_of_the_work_is_the_one_compiled(monkeypatch):
-    monkeypatch.setitem(runtime._COMPILE_BREAK_EVEN, "cpu", 0)
+    monkeypatch.setitem(compiling._BREAK_EVEN, "cpu", 0)
     monkeypatch.setattr(runtime, "compiled", lambda model, **_: model)
     network = runtime.Network(tiny_unet())
     for size in [1, 1, 1, 1, 8, 8] * 3:  # as a teacher's lead-in and its two steps

@@ -12,8 +12,8 @@ from loopback_hub import LoopbackHub
 
 import ddim_ext
 from ddim_ext import GeneralizedDDIMPipeline
-from ddim_ext.checkpoints import Checkpoint
-from ddim_ext.jobs import cards
+from ddim_ext.io import cards
+from ddim_ext.models.checkpoints import Checkpoint
 
 SCHEDULERS = """
 import diffusers, torch, ddim_ext

@@ -11,7 +11,7 @@ import torch
 from helpers import random_images
 from PIL import ExifTags, Image
 
-from ddim_ext.jobs.images import open_images
+from ddim_ext.io.images import open_images
 
 COLOUR = random_images(1)[0].crop((0, 0, 8, 6))
 GREY = COLOUR.convert("L")

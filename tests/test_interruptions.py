@@ -19,8 +19,8 @@ from helpers import flags
 from safetensors.torch import load_file
 
 from ddim_ext.cli import main
-from ddim_ext.jobs import parts
-from ddim_ext.jobs.evaluation.features import Dinov2
+from ddim_ext.evaluation.features import Dinov2
+from ddim_ext.io import shards
 
 SAMPLING = flags(num_inference_steps=3, batch_size=2, precision="fp32")
 TRAINING = flags(train_batch_size=2, checkpointing_steps=2, mixed_precision="no", output_dir="out")
@@ -35,7 +35,7 @@ JOBS = {
     "sweep": (["sweep", "MODEL", *SAMPLING, *flags(num_images=20, num_converged=1, output_dir="out")], 30),
     "train": (["train", *TRAINING, *flags(model="MODEL", dataset_name="DATA", max_train_steps=12)], 22),
     "halving": ([*DISTILLING, *flags(dataset_name="DATA", start_steps=8, steps_per_stage=24)], 10),
-    "trajectory": ([*DISTILLING, *flags(method="trajectory", steps_per_stage=60, num_paths=4)], 4),
+    "trajectory": ([*DISTILLING, *flags(method="trajectory", steps_per_stage=80, num_paths=4)], 4),
 }
 
 
@@ -65,7 +65,7 @@ def run_until(fault, passes, arguments, folder, messages):
             os.kill(os.getpid(), signal.SIGINT if fault == "Ctrl-C" else signal.SIGKILL)
 
     try:
-        with watching_networks(strike), mock.patch.object(parts, "HF_ASSETS_CACHE", "cache"):
+        with watching_networks(strike), mock.patch.object(shards, "HF_ASSETS_CACHE", "cache"):
             main(arguments)
     except SystemExit as stop:
         messages.send(stop.code)
@@ -77,7 +77,7 @@ def run_until(fault, passes, arguments, folder, messages):
 def processes():
     """Forked from one that has done the imports, which take longer than any job here."""
     context = multiprocessing.get_context("forkserver")
-    jobs = [f"ddim_ext.jobs.{name}" for name in ("calibrate", "evaluate", "sweep", "distill", "train")]
+    jobs = [f"ddim_ext.commands.{name}" for name in ("calibrate", "evaluate", "sweep", "distill", "train")]
     context.set_forkserver_preload([*jobs, "transformers.models.dinov2.modeling_dinov2"])
     return context
 
@@ -97,7 +97,7 @@ def run(arguments, folder):
     passes, printed = [], io.StringIO()
     with pytest.MonkeyPatch.context() as patch, watching_networks(lambda: passes.append(1)), redirect_stdout(printed):
         patch.chdir(folder)
-        patch.setattr(parts, "HF_ASSETS_CACHE", "cache")
+        patch.setattr(shards, "HF_ASSETS_CACHE", "cache")
         main([*arguments, "--json"])
     result = json.loads(printed.getvalue(), object_hook=lambda row: row | {"seconds_per_image": 0, "num_new": 0})
     timed = ("results.csv", "results.md", "cells")

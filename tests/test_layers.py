@@ -6,8 +6,23 @@ import pytest
 from helpers import ROOT
 
 PACKAGE = ROOT / "ddim_ext"
-LAYERS = {"core": 0, "checks": 0, "options": 2, "jobs": 2, "cli": 3, "__main__": 3, "__init__": 3}
-SURFACE = 1
+LAYERS = [
+    ["checks"],
+    ["core", "options"],
+    ["runtime"],
+    ["models"],
+    ["io", "schedulers"],
+    ["calibration"],
+    ["specs"],
+    ["pipeline", "hub"],
+    ["sampler"],
+    ["training", "evaluation"],
+    ["commands"],
+    ["__init__"],
+    ["cli"],
+    ["__main__"],
+]
+HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 
 
 def imported_by(path):
@@ -20,9 +35,11 @@ def imported_by(path):
 
 @pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE)))
 def test_imports_point_down(path):
-    layer = LAYERS.get(path.relative_to(PACKAGE).with_suffix("").parts[0], SURFACE)
+    own = path.relative_to(PACKAGE).with_suffix("").parts[0]
+    assert own in HEIGHTS
     for name in imported_by(path):
         if name[0] == "ddim_ext":
-            assert LAYERS.get((*name, "__init__")[1], SURFACE) <= layer, name
-        elif layer == 0:
+            other = (*name, "__init__")[1]
+            assert other == own or HEIGHTS[other] < HEIGHTS[own], name
+        elif own in ("checks", "core"):
             assert name[0] not in ("diffusers", "accelerate", "huggingface_hub", "pathlib", "os", "PIL"), name

@@ -5,12 +5,13 @@ import shutil
 import diffusers
 import pytest
 import torch
-from helpers import COSINE, Mixture, generator, random_images, rmse, solve, tiny_unet
+from helpers import generator, random_images, rmse, solve, tiny_unet
+from mixtures import COSINE, Mixture
 
 from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
 from ddim_ext.core.noise import slerp
-from ddim_ext.runtime import Network
-from ddim_ext.schedulers.specs import named_scheduler
+from ddim_ext.runtime.network import Network
+from ddim_ext.specs import named_scheduler
 
 
 @pytest.fixture
@@ -132,7 +133,7 @@ def test_half_precision_adds_no_tint(monkeypatch):
         return (Network(unet, "bf16")(sample, t) - unet(sample, t).sample).mean((0, 2, 3)).norm()
 
     corrected = tint()
-    monkeypatch.setattr("ddim_ext.runtime.remove_drift", lambda *_: None)
+    monkeypatch.setattr("ddim_ext.runtime.network.remove_drift", lambda *_: None)
     assert corrected < tint() / 2
 
 

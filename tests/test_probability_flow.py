@@ -9,10 +9,10 @@ from diffusers import (
     ScoreSdeVeScheduler,
     UniPCMultistepScheduler,
 )
-from helpers import COSINE, SCALED_LINEAR, Mixture, rmse, solve
+from helpers import SPACINGS, rmse, solve
+from mixtures import COSINE, SCALED_LINEAR, Mixture
 
 from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
-from ddim_ext.core.grids import SPACINGS
 
 SOLVERS = [{"solver": "euler"}, {"solver": "heun"}, {"solver_order": 2}, {"solver_order": 3}]
 

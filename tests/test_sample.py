@@ -10,7 +10,7 @@ from helpers import flags, launch_two, python, read_pngs
 import ddim_ext
 from ddim_ext.cli import main
 from ddim_ext.core.noise import generators_for
-from ddim_ext.jobs.images import open_images
+from ddim_ext.io.images import open_images
 
 OPTIONS = {"num_images": 5, "num_inference_steps": 3, "precision": "fp32", "eta": 0.5}
 
@@ -130,7 +130,7 @@ def test_a_bad_model_or_folder_gets_one_line(checkpoint, tmp_path):
     ("name", "content", "cause"),
     [
         ("scheduler/scheduler_config.json", "{,}", "not valid JSON"),
-        ("scheduler/scheduler_config.json", '{"_class_name": "EDMEulerScheduler"}', "no beta schedule"),
+        ("scheduler/scheduler_config.json", '{"_class_name": "IPNDMScheduler"}', "no beta schedule"),
         ("unet/config.json", '{"_class_name": "UNet2DConditionModel"}', "not a UNet2DModel"),
         ("unet/diffusion_pytorch_model.safetensors", "cut short", "diffusion_pytorch_model.safetensors"),
     ],

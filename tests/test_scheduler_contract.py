@@ -6,7 +6,8 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from helpers import SCALED_LINEAR, Mixture, generator, python, solve, tiny_unet
+from helpers import generator, python, solve, tiny_unet
+from mixtures import SCALED_LINEAR, Mixture
 
 from ddim_ext import GeneralizedDDIMScheduler, ProbabilityFlowScheduler
 
@@ -138,8 +139,6 @@ def test_a_config_without_clip_sample_does_not_clip(ours):
 @pytest.mark.parametrize(
     "stock",
     [
-        diffusers.FlowMatchEulerDiscreteScheduler(),
-        diffusers.EDMEulerScheduler(),
         diffusers.IPNDMScheduler(),
         diffusers.CogVideoXDDIMScheduler(),
         diffusers.UniPCMultistepScheduler(use_flow_sigmas=True),

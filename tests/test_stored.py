@@ -6,15 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, Mixture, read_pngs, solve
+from helpers import ROOT, read_pngs, solve
+from mixtures import Mixture
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import ddim_ext
 from ddim_ext import CalibratedScheduler, GeneralizedDDIMPipeline, ProbabilityFlowScheduler
-from ddim_ext.jobs.evaluation import scoring
-from ddim_ext.jobs.training.loop import Trainer
-from ddim_ext.jobs.training.paths import TeacherPaths
+from ddim_ext.evaluation import scoring
+from ddim_ext.io.shards import Shards
+from ddim_ext.training.loop import Trainer
 
 STORED = ROOT / "tests" / "stored"
 EXACT = {"precision": "fp32", "device": "cpu"}
@@ -95,7 +96,7 @@ def test_a_training_checkpoint_and_a_report(monkeypatch):
 
 
 def test_a_teachers_paths(expected, monkeypatch):
-    monkeypatch.setattr(f"{TeacherPaths.__module__}.run_scheduler", None)  # none is solved again
+    monkeypatch.setattr(Shards, "write", None)  # none is solved again
     JOBS["distilling"]()
     found = load_file(f"distilling/{WEIGHTS}")["conv_out.weight"]
     torch.testing.assert_close(found, expected["student"], atol=1e-4, rtol=0)
@@ -118,12 +119,12 @@ def test_reference_statistics():
 def test_a_newer_version_is_refused(pattern):
     (path,) = Path().glob(pattern)
     if path.suffix == ".json":
-        path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
+        path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
     elif path.suffix == ".pt":
-        torch.save(torch.load(path) | {"format_version": 3}, path)
+        torch.save(torch.load(path) | {"format_version": 99}, path)
     else:
-        save_file({name: each.clone() for name, each in load_file(path).items()}, path, {"format_version": "3"})
+        save_file({name: each.clone() for name, each in load_file(path).items()}, path, {"format_version": "99"})
     before = path.read_bytes()
-    with pytest.raises(ValueError, match=r"format version 3.*upgrade ddim-ext"):
+    with pytest.raises(ValueError, match=r"format version 99.*upgrade ddim-ext"):
         JOBS[path.parts[0]]()
     assert path.read_bytes() == before

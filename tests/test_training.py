@@ -14,8 +14,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import ddim_ext
-from ddim_ext.jobs.training.data import Updates
-from ddim_ext.jobs.training.objectives import Denoising
+from ddim_ext.training.data import Updates
+from ddim_ext.training.denoising import Denoising
 
 SHORT = {"model_size": "tiny", "max_train_steps": 6, "train_batch_size": 4, "checkpointing_steps": 2}
 

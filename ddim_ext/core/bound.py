@@ -14,7 +14,7 @@ def gaussian_kl(mean_gap: Tensor, variance: Tensor, model_variance: Tensor) -> T
     return _bits((ratio - 1 - ratio.log() + mean_gap.square() / model_variance) / 2)
 
 
-def discretised_surprise(clean: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+def discretised_gaussian_nll(clean: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     """−log of a Gaussian's mass on each pixel's 8-bit bin. The outer bins reach to infinity."""
     std = variance.sqrt()
     upper = ((clean - mean + _HALF_BIN) / std).where(clean < 1 - _HALF_BIN, torch.inf)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_CONVERGED_SHARE = 0.25  # trained models are near 0.02
+_NEGLIGIBLE_ERROR = 1 / 255
 _NEIGHBOURS = 3
 _BLOCK = 1000  # rows of a pairwise matrix held at once
 
@@ -14,6 +16,19 @@ def image_errors(images: Tensor, targets: Tensor) -> Tensor:
 
 def pixel_error(images: Tensor, targets: Tensor) -> float:
     return image_errors(images, targets).mean().item()
+
+
+def require_converged(accurate: Tensor, coarse: Tensor) -> None:
+    """Refuse a reference that a coarser solve of its first noises does not confirm."""
+    if not accurate.isfinite().all():
+        raise ValueError("the network gave values that are not finite; check its weights and precision")
+    # The median, because a few paths pass near the border between two modes, and may end in either.
+    gap, spread = image_errors(coarse, accurate[: len(coarse)]).median(), accurate.std(correction=0)
+    if not gap <= _CONVERGED_SHARE * spread + _NEGLIGIBLE_ERROR:
+        raise ValueError(
+            f"this model's ODE does not converge: two accurate solves differ by {gap:.2g}, in samples whose spread is "
+            f"{spread:.2g}, so there is no reference to measure against. Check prediction_type and the noise schedule"
+        )
 
 
 def sharpness(images: Tensor, targets: Tensor) -> float:

@@ -14,6 +14,11 @@ def generators_for(seed: int, indices: Iterable[int], purpose: str = "sample") -
     return [torch.Generator().manual_seed((first + index) % 2**32) for index in indices]
 
 
+def shared_generators(seed: int, count: int) -> list[torch.Generator]:
+    """For an interpolation's frames, which get the same noise at each step so that the path stays smooth."""
+    return generators_for(seed, [0] * count, "interpolation")
+
+
 def draw_noise(generators: Sequence[torch.Generator], shape: Sequence[int]) -> Tensor:
     return torch.stack([torch.randn(tuple(shape), generator=generator) for generator in generators])
 

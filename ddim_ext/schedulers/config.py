@@ -7,36 +7,49 @@ from typing import Any
 import diffusers
 
 from ddim_ext import checks
+from ddim_ext.core.families import Family, family_of
 
 # Stock schedulers keep a key that starts with an underscore through swaps and saves, and ignore it.
 RECORD = "_ddim_ext"
 
-# These describe the network. Every other stock key is a sampler's taste, which stock saving
-# writes out whether or not anyone chose it.
-MODEL_KEYS = (
-    "num_train_timesteps",
-    "beta_start",
-    "beta_end",
-    "beta_schedule",
-    "trained_betas",
-    "rescale_betas_zero_snr",
-    "prediction_type",
-    "variance_type",
-    "steps_offset",
-    "thresholding",
-    "dynamic_thresholding_ratio",
-    "sample_max_value",
-    "clip_sample_range",
-)
+# With a family's own keys, these describe the model. Every other stock key is a sampler's taste,
+# which stock saving writes out whether or not anyone chose it.
+DATA_KEYS = ("thresholding", "dynamic_thresholding_ratio", "sample_max_value", "clip_sample_range")
 
-# Stock keys that describe a network we cannot sample, with the value at which they are harmless.
-_UNSUPPORTED = {"use_flow_sigmas": False, "snr_shift_scale": 1.0, "timestep_type": "discrete"}
+
+def as_edited(config: Mapping[str, Any]) -> dict[str, Any]:
+    """diffusers keeps `config.key = value` as an attribute, apart from the items."""
+    attributes = getattr(config, "__dict__", {})
+    return {key: attributes.get(key, value) for key, value in config.items()}
+
+
+def config_of(scheduler: Any) -> dict[str, Any]:
+    """Of a diffusers scheduler, of one that only has `betas` as MONAI's do, or of a config itself."""
+    config = getattr(scheduler, "config", scheduler)
+    if isinstance(config, Mapping):
+        return as_edited(config)
+    if not hasattr(scheduler, "betas"):
+        raise ValueError(f"a scheduler needs a config or betas, and this {type(scheduler).__name__} has neither")
+    kind = getattr(scheduler, "prediction_type", "epsilon")
+    found = {"trained_betas": scheduler.betas.tolist(), "prediction_type": getattr(kind, "value", kind)}
+    bound = max(map(abs, getattr(scheduler, "clip_sample_values", [1.0])))
+    return found | {"clip_sample": bool(getattr(scheduler, "clip_sample", False)), "clip_sample_range": bound}
+
+
+def is_a_students(config: Mapping[str, Any]) -> bool:
+    record = record_of(config)
+    stands_in = "stand_in" in record and config.get("_class_name", record["stand_in"]) == record["stand_in"]
+    return bool((record.get("options", {}) if stands_in else config).get("distilled_steps"))
+
+
+def public_items(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if not key.startswith("_")}
 
 
 def record_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The class and sampler options of the last scheduler of ours that this config passed through."""
     record = config.get(RECORD, {})
-    kinds = {"scheduler": str, "options": dict}
+    kinds = {"scheduler": str, "options": dict, "stock_keys": list}
     if not isinstance(record, dict) or not all(
         isinstance(record.get(key, kind()), kind) for key, kind in kinds.items()
     ):
@@ -48,39 +61,53 @@ def record_of(config: Mapping[str, Any]) -> dict[str, Any]:
     return record
 
 
-def checkpoint_clips(config: Mapping[str, Any]) -> bool:
-    """Whether the checkpoint asks for clipping. An ODE solver does not clip, but passes the wish on."""
-    record = record_of(config)
-    passed_on = config.get("_class_name") in (record.get("scheduler"), record.get("stand_in"))
-    return config.get("clip_sample") is True or (passed_on and record.get("checkpoint_clips", False))
-
-
-def inherited_options(config: Mapping[str, Any], extra_keys: tuple[str, ...]) -> dict[str, Any]:
-    """The options to take from another class's config: what describes the model, and `extra_keys`."""
-    name = config.get("_class_name")
-    # An old file leaves out keys that stock has added since. A missing `clip_sample` means no clipping.
-    config = _stock_defaults(name) | dict(config) | {"clip_sample": checkpoint_clips(config)}
-
-    if "correct_steps" in config or config.get("prediction_type") == "score":
-        scales = {key: config.get(key) for key in ("num_train_timesteps", "sigma_min", "sigma_max")}
-        return {"prediction_type": "score", **scales}
-    for key, harmless in _UNSUPPORTED.items():
-        if config.get(key, harmless) != harmless:
-            raise ValueError(f"ddim-ext cannot honour {key}={config[key]!r} in the scheduler config")
-    from_a_scheduler = name is not None or "_use_default_values" in config
-    has_betas = "beta_schedule" in config or config.get("trained_betas") is not None
-    if not has_betas and (from_a_scheduler or config.keys() & {"shift", "sigma_max", "sigma_data"}):
-        raise ValueError(
-            f"{name or 'The scheduler config'} has no beta schedule: "
-            "ddim-ext samples DDPM-style and ScoreSdeVe checkpoints, not flow-matching or EDM ones"
-        )
-    return {key: config[key] for key in MODEL_KEYS + extra_keys if config.get(key) is not None}
-
-
-def _stock_defaults(name: str | None) -> dict[str, Any]:
-    stock = stock_class(name)
+def with_stock_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """An old file leaves out keys that stock has added since. A missing `clip_sample` means no clipping."""
+    stock = stock_class(config.get("_class_name"))
     parameters = inspect.signature(stock).parameters.values() if stock else ()
-    return {each.name: each.default for each in parameters if each.default is not each.empty}
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    defaults.pop("clip_sample", None)
+    return defaults | dict(config)
+
+
+def checkpoint_clips(config: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint asks for clipping. An ODE solver passes that wish on."""
+    record = record_of(config)
+    is_ours = bool(record) and config.get("_class_name") in (record.get("scheduler"), record.get("stand_in"))
+    # Before `bounded_data` was recorded, `train` saved this way, and said nothing of clipping.
+    is_from_train = (
+        record.get("scheduler") == "ProbabilityFlowScheduler"
+        and "stand_in" in record
+        and "bounded_data" not in record.get("options", {})
+        and config.get("prediction_type") == "epsilon"
+    )
+    return config.get("clip_sample") is True or (is_ours and record.get("checkpoint_clips", False)) or is_from_train
+
+
+def bounded_data(config: Mapping[str, Any]) -> bool | None:
+    """Whether the model's data stays within `clip_sample_range`, if the config says."""
+    record = record_of(config)
+    for source in (config, record.get("options", {})):
+        if "bounded_data" in source:
+            return source["bounded_data"]
+    if checkpoint_clips(config):
+        return True
+    return None if record else config.get("clip_sample")
+
+
+def model_options(config: Mapping[str, Any]) -> tuple[type[Family], dict[str, Any]]:
+    """The family and the options that describe the model, from any scheduler's config."""
+    config = with_stock_defaults(as_edited(config))
+    family = family_of(config)
+    options = {key: config[key] for key in DATA_KEYS if config.get(key) is not None}
+    return family, family.options_from(config) | options | {"bounded_data": bounded_data(config)}
+
+
+def stock_keys(config: Mapping[str, Any]) -> list[str]:
+    """The keys of the stock config that this one began as, which a swap back must find again."""
+    if record := record_of(config):
+        return [key for key in record.get("stock_keys", []) if isinstance(key, str)]
+    return sorted(public_items(with_stock_defaults(config)))
 
 
 def stock_class(name: str | None) -> Any:

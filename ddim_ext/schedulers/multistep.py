@@ -5,77 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddim_ext.core import process
-from ddim_ext.schedulers.base import BaseScheduler, Row, Table, Timestep, as_row, combine, host_value
+from ddim_ext.core.plans import Plan
+from ddim_ext.schedulers.base import BaseScheduler, Timestep, host_value
+from ddim_ext.schedulers.runs import Run
 
 
 class MultistepScheduler(BaseScheduler):
-    """Runs a table from `ddim_ext.core.solvers`. A run may begin at any grid entry."""
-
-    _table: Table | None = None
-
-    def _use_table(self, grid: Tensor, table: Tensor, device: str | torch.device | None) -> None:
-        """Run `table`, whose calls are at the timesteps of `grid`."""
-        labels = self._labels(grid)
-        levels = self.level_at(labels)
-        clean_weights = torch.stack(process.clean_weights(self.config.prediction_type, levels), dim=-1)
-        self.timesteps = (labels.float() if labels.is_floating_point() else labels).to(device)
-        self.sigmas = torch.cat([levels.sigma_bar, torch.zeros(1)]).float()
-        self._labels_table = Table(labels.double())
-        self._table = Table(torch.cat([clean_weights.expand(len(table), -1, -1), table], dim=-1))
-        self._restart()
-
-    def rows(self) -> list[Tensor]:
-        """For each call of a whole run, the weights on the state and on the estimates so far, newest first."""
-        assert self._table is not None
-        table = self._table.values
-        return [table[min(call, len(table) - 1), call, 2 : call + 4] for call in range(table.shape[1])]
-
-    def _restart(self, begin: int | Tensor | None = None) -> None:
-        self._begin, self._calls = begin, 0
-        self._history: list[Tensor] = []
+    """A run begins at `set_begin_index`, or else at its first timestep, and then takes the grid in order."""
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         """Begin the next run at this entry of `timesteps`."""
-        self._restart(begin_index)
+        self._keep(Run(self._run.choice, int(begin_index)))
 
-    def _next_row(self, timestep: Timestep, sample: Tensor) -> Row:
-        if self._table is None:
-            raise ValueError("call set_timesteps before step")
+    def _first_index(self, plan: Plan, timestep: Timestep, sample: Tensor) -> int | Tensor:
         value = host_value(timestep)
-        if self._calls == len(self.timesteps):
-            self._restart()
-        if value is not None and not isinstance(self._begin, Tensor):
-            position = self._position_of(value)
-            row = self._table.on_host[len(self._history)][position]
-        else:
-            labels = self._labels_table.beside(sample)
-            if self._begin is None:
-                gaps = (labels - torch.as_tensor(timestep, device=sample.device).reshape(-1, 1)).abs()
-                self._begin = len(labels) - 1 - gaps.flip(1).argmin(1)
-            positions = torch.as_tensor(self._begin + self._calls, device=sample.device).flatten()
-            row = as_row(self._table.beside(sample)[len(self._history)].index_select(0, positions), sample)
-        self._calls += 1
-        return row
-
-    def _position_of(self, timestep: float) -> int:
-        """The index of this call. A timestep other than the expected one begins a new run there."""
-        labels = self._labels_table.on_host
-        expected = len(labels) if self._begin is None else int(self._begin) + self._calls
-        if expected < len(labels) and abs(labels[expected] - timestep) <= 1e-6 * timestep:
-            return expected
-        # Heun lists a level twice, and a step begins at the second.
-        matches = [index for index, label in enumerate(labels) if abs(label - timestep) <= 1e-6 * timestep]
-        if not matches:
-            raise ValueError(f"timestep {timestep} is not on the grid that set_timesteps chose")
-        self._restart(matches[-1])
-        return matches[-1]
-
-    def _advance(self, row: Row, state: Tensor, clean: Tensor) -> Tensor:
-        assert self._table is not None
-        estimates = [clean, *self._history]
-        self._history = estimates[: len(self._table.on_host) - 1]
-        return combine(row[2:], [state, *estimates])
+        index = plan.index_of(torch.as_tensor(timestep) if value is None else value, sample)
+        if index is None:
+            raise ValueError(f"timestep {value} is not on the grid that set_timesteps chose")
+        return index
 
     def step(
         self,
@@ -90,6 +37,19 @@ class MultistepScheduler(BaseScheduler):
         """Move to the next grid entry. The step is deterministic: stock pipelines pass the other keywords unasked."""
         if eta:
             raise ValueError(f"{type(self).__name__} is deterministic; for eta={eta} use GeneralizedDDIMScheduler")
-        row = self._next_row(timestep, sample)
-        state, clean = self._estimate_clean(row[:2], sample, model_output)
-        return self._output(self._advance(row, state, clean), clean, sample.dtype, return_dict)
+        self._follow_edits()
+        choice, begin, calls, last = self._run
+        if (plan := choice.plan) is None:
+            raise ValueError("call set_timesteps before step")
+        begin = self._first_index(plan, timestep, sample) if begin is None else begin
+        index, done = begin + calls, calls + 1
+        if not isinstance(index, Tensor):
+            done = index + 1
+            if (value := host_value(timestep)) is not None and not (index < len(plan) and plan.is_at(index, value)):
+                raise ValueError(
+                    f"timestep {value} is not entry {index} of {plan.timesteps.tolist()}, where this run stands; "
+                    "call set_timesteps or set_begin_index to begin another"
+                )
+        step = self._take_step(plan, index, model_output, sample, last)
+        self._keep(Run(choice) if done == len(plan) else Run(choice, begin, calls + 1, step))
+        return self._output(step, sample.dtype, return_dict)

@@ -1,0 +1,75 @@
+"""`ddim-ext calibrate`: a fitted scheduler, its card and a comparison picture."""
+
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ddim_ext.calibration.calibrator import calibrate_pipeline
+from ddim_ext.calibration.scheduler import CalibratedScheduler
+from ddim_ext.io import cards, pixels, reports
+from ddim_ext.io.storage import run_folder, write_image, write_text
+from ddim_ext.models.checkpoints import SCHEDULER_FILE
+from ddim_ext.options import CalibrateOptions, job
+from ddim_ext.runtime.processes import Processes
+from ddim_ext.sampler import Sampler
+
+_PICTURES = 8
+
+
+@dataclass
+class CalibrateResult:
+    output_dir: Path
+    figures: list[dict[str, Any]]
+
+    def __str__(self) -> str:
+        return (
+            f"{reports.markdown_table(self.figures)}\nSample with `ddim-ext sample {shlex.quote(str(self.output_dir))}`"
+        )
+
+
+@job(CalibrateOptions)
+def write_calibration(options: CalibrateOptions) -> CalibrateResult:
+    processes = Processes(options.device)
+    if processes.count > 1:
+        raise ValueError("calibration runs in one process; start it without `accelerate launch`")
+    sampler = Sampler(options.model, options, processes.device)
+    pipe, base = sampler.pipe, sampler.checkpoint.weights_source()
+    pipe.register_to_config(_name_or_path=base.name)
+    counts = sorted(set(options.num_inference_steps))
+    recipe = {"max_network_calls": options.max_network_calls, "seed": options.seed}
+    settings = {"job": "calibrate", **sampler.model_settings(), **recipe, "num_inference_steps": counts}
+    source = {"model": str(base.folder.resolve()) if base.is_local else base.name}
+    with run_folder(options.output_dir, processes, settings, source) as folder:
+        if not (folder / SCHEDULER_FILE).exists():
+            pipe.set_progress_bar_config(disable=False)
+            batch = {"batch_size": options.batch_size} if options.batch_size else {}
+            fitted = calibrate_pipeline(pipe, counts, options.max_network_calls, options.seed, batch, folder / "parts")
+            write_text(folder / SCHEDULER_FILE, fitted.to_json_string())
+        shutil.rmtree(folder / "parts", ignore_errors=True)
+        scheduler = CalibratedScheduler.from_pretrained(folder)
+
+        ode, accurate_steps = sampler.accurate_solver(max(40, 4 * counts[-1]))
+        rows = {f"ODE, {accurate_steps} calls": (ode, accurate_steps)}
+        for steps in counts:
+            rows |= {f"calibrated, {steps} calls": (scheduler, steps), f"ODE, {steps} calls": (ode, steps)}
+        shown = {name: sampler.variant(pipe.unet, *row).gathered(processes, _PICTURES) for name, row in rows.items()}
+        write_image(
+            folder / cards.CARD_PICTURE, reports.labelled_rows({k: pixels.quantize(v) for k, v in shown.items()})
+        )
+        cards.write_card(
+            folder,
+            title=f"Sampler calibrated to {cards.public_name(base.name)}",
+            base=base,
+            dataset=None,
+            usage=cards.usage_snippet(counts[0], bool(pipe.num_classes), plain=False),
+            recipe=recipe,
+            figures=scheduler.report,
+            method=(
+                "Error is the RMSE to an accurate solution of the ODE, averaged over noises that were not fitted. "
+                "`ode_error` is that of the default `ProbabilityFlowScheduler` at the same calls. `stock_error` is "
+                "that of the best stock scheduler, `stock`, and the columns that end in `2x` give it twice the calls."
+            ),
+        )
+    return CalibrateResult(folder, scheduler.report)

@@ -1,0 +1,50 @@
+"""`ddim-ext evaluate`: FID, KID, precision and recall."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ddim_ext.evaluation.scoring import Batches, Scorer, Scores, require_enough
+from ddim_ext.io import pixels
+from ddim_ext.io.images import open_images
+from ddim_ext.models.checkpoints import Checkpoint
+from ddim_ext.options import EvaluateOptions, job
+from ddim_ext.runtime.processes import Processes
+from ddim_ext.sampler import Sampler
+
+_DEFAULT_SAMPLES = 10_000
+
+
+@job(EvaluateOptions)
+def evaluate(options: EvaluateOptions) -> Scores:
+    """Score images, or a model's samples without keeping them, against reference images."""
+    processes = Processes(options.device)
+    if not _is_model(options.samples):
+        images = open_images(options.samples, options.image_column, options.split)
+        count = min(len(images), options.num_images or len(images))
+        require_enough(options.samples, count)
+        digest = images.survey().digest  # refuses a bad file before the long part
+        scorer = Scorer(options.reference, options, processes)
+        return scorer.score(scorer.source_of(images, count), count, digest)
+
+    count = options.num_images or _DEFAULT_SAMPLES
+    require_enough("The sample", count)
+    sampler = Sampler(options.samples, options, processes.device)
+    scorer = Scorer(options.reference, options, processes)
+    settings = sampler.model_settings() | sampler.sampler_settings()
+
+    def sample(indices: Sequence[int]) -> Batches:
+        return ((batch, pixels.quantize(images)) for batch, images in sampler.images(indices))
+
+    scores = scorer.score(sample, count, settings)
+    return replace(scores, protocol=scores.protocol | {"sampler": settings})
+
+
+def _is_model(source: str) -> bool:
+    if Path(source).expanduser().is_file():
+        return False
+    try:
+        Checkpoint(source).scheduler_config()
+    except OSError:
+        return False
+    return True

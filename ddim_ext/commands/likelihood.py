@@ -1,0 +1,78 @@
+"""`ddim-ext likelihood`: DDPM's variational bound."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ddim_ext.core.families.ddpm import require_ddpm
+from ddim_ext.core.noise import generators_for
+from ddim_ext.evaluation.likelihood import bound_terms
+from ddim_ext.io.images import open_images
+from ddim_ext.io.shards import CachedParts
+from ddim_ext.options import LikelihoodOptions, job
+from ddim_ext.runtime.processes import Processes
+from ddim_ext.sampler import Sampler
+from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
+
+
+@dataclass
+class Likelihood:
+    """Bits per dimension. The standard error is over images, and covers the draws of noise and timesteps."""
+
+    bits_per_dim: float
+    standard_error: float | None
+    prior: float
+    denoising: float
+    reconstruction: float
+    num_images: int
+    num_timesteps: int
+
+    def __str__(self) -> str:
+        error = "" if self.standard_error is None else f" ± {self.standard_error:.3f}"
+        return (
+            f"{self.bits_per_dim:.3f}{error} bits/dim = prior {self.prior:.5f} + denoising {self.denoising:.3f} "
+            f"+ reconstruction {self.reconstruction:.3f} "
+            f"({self.num_images} images, {self.num_timesteps} timesteps each)"
+        )
+
+
+@job(LikelihoodOptions)
+def likelihood(options: LikelihoodOptions) -> Likelihood:
+    """The bound on the images' negative log-likelihood, with the checkpoint's own variance and clipping."""
+    processes = Processes(options.device)
+    images = open_images(options.dataset_name, options.image_column, options.split)
+    sampler = Sampler(options.model, options, processes.device)
+    pipe = sampler.pipe
+    require_ddpm(pipe.scheduler.family, "likelihood")
+    labels = torch.tensor(images.labels(options.label_column, pipe.num_classes)) if pipe.num_classes else None
+    scheduler = GeneralizedDDIMScheduler.from_config(
+        sampler.model_config, eta=0, sigma_hat=False, set_alpha_to_one=True
+    )
+    calls = min(options.num_timesteps or len(scheduler), len(scheduler))
+    chosen = np.random.default_rng(options.seed).permutation(len(images))[: options.num_images].tolist()
+
+    def measure(indices: Sequence[int]) -> Tensor:
+        clean = pipe.to_samples(images.batch(indices, pipe.image_shape).double() / 255)
+        classes = pipe.checked_labels(None if labels is None else labels[list(indices)], len(indices))
+        generators = generators_for(options.seed, indices, "likelihood")
+        return bound_terms(pipe.network, scheduler, clean, calls, generators, classes, processes.device)
+
+    data = {
+        "images": images.survey(chosen).digest,
+        "labels": None if labels is None else labels.tolist(),
+        "chosen": chosen,
+    }
+    share, make = processes.share(chosen), partial(sampler.in_batches, work=measure, calls=calls)
+    sums = torch.zeros(4, dtype=torch.float64)
+    with CachedParts(["likelihood", data, sampler.model_settings(), scheduler.options, calls]) as parts:
+        for _, terms in processes.counted("likelihood", parts.complete(share, make), len(share)):
+            sums += torch.cat([terms.sum(0), terms.sum(1).square().sum()[None]])
+        prior, denoising, reconstruction, mean_square = (processes.total(sums) / len(chosen)).tolist()
+    total = prior + denoising + reconstruction
+    error = math.sqrt(max(0, mean_square - total**2) / (len(chosen) - 1)) if len(chosen) > 1 else None
+    return Likelihood(total, error, prior, denoising, reconstruction, len(chosen), calls)

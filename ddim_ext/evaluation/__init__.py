@@ -1,0 +1,1 @@
+"""Measuring samplers: features and their scores, likelihood, and sweeps."""

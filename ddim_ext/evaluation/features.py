@@ -1,0 +1,88 @@
+"""The networks whose features are compared. They run in float32, each with the resize that belongs to it."""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ddim_ext.io import pixels
+from ddim_ext.models.identity import fingerprint
+from ddim_ext.options import FeatureOptions
+from ddim_ext.runtime.devices import in_fitting_batches
+from ddim_ext.runtime.precision import exact_float32
+
+
+class Extractor(ABC):
+    width: int
+    protocol: dict[str, Any]
+
+    def __init__(self, network: Any, device: torch.device) -> None:
+        self.network, self.device = network.eval().to(device), device
+        self.batch_size = 8 if device.type == "cpu" else 128
+
+    @abstractmethod
+    def _features(self, images: Sequence[Tensor]) -> Tensor: ...
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Tensor] | Tensor) -> Tensor:
+        """Features of uint8 images of any sizes."""
+        colour = [image if len(image) == 3 else pixels.to_pixels(pixels.to_pil(image)) for image in images]
+        with exact_float32(self.device.type == "cuda"):
+            return torch.cat([features for _, features in in_fitting_batches(colour, self._features, self)])
+
+
+class Inception(Extractor):
+    width = 2048
+
+    def __init__(self, weights: Path | None, device: torch.device) -> None:
+        from torch_fidelity.feature_extractor_inceptionv3 import BasicConv2d, FeatureExtractorInceptionV3
+
+        try:
+            path = None if weights is None else str(Path(weights).expanduser())
+            network = FeatureExtractorInceptionV3("inception", ["2048"], feature_extractor_weights_path=path).eval()
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            if weights is None:
+                raise OSError(f"cannot download the Inception weights ({error}); pass inception_weights") from error
+            raise ValueError(f"{weights} is not torch-fidelity's Inception file: {str(error)[:120]}") from error
+        network.fc = nn.Identity()
+        self.protocol = {"features": "inception", "weights": fingerprint(network), "resize": "TensorFlow bilinear, 299"}
+        for layer in network.modules():
+            if isinstance(layer, BasicConv2d):
+                layer.conv, layer.bn = nn.utils.fuse_conv_bn_eval(layer.conv, layer.bn), nn.Identity()
+        super().__init__(network.to(memory_format=torch.channels_last), device)
+
+    def _features(self, images: Sequence[Tensor]) -> Tensor:
+        if len({image.shape for image in images}) > 1:
+            return torch.cat([self._features([image]) for image in images])
+        return self.network(torch.stack(list(images)).to(self.device))[0]
+
+
+class Dinov2(Extractor):
+    def __init__(self, model: str, device: torch.device) -> None:
+        from transformers import AutoConfig, AutoModel
+
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        if not config.model_type.startswith("dinov2"):
+            raise ValueError(f"feature_model must be a DINOv2 model; {model} is a {config.model_type}")
+        network = AutoModel.from_pretrained(model, dtype=torch.float32, trust_remote_code=False)
+        self.width = config.hidden_size
+        self.protocol = {"features": "dinov2", "weights": fingerprint(network), "resize": "Pillow bicubic, 224"}
+        super().__init__(network, device)
+
+    def _features(self, images: Sequence[Tensor]) -> Tensor:
+        resized = [pixels.to_pil(image).resize((224, 224), Image.Resampling.BICUBIC) for image in images]
+        batch = torch.stack([pixels.to_pixels(image) for image in resized]).to(self.device) / 255
+        mean, std = batch.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+        return self.network(pixel_values=(batch - mean) / std).pooler_output
+
+
+def load_extractor(options: FeatureOptions, device: torch.device) -> Extractor:
+    is_dinov2 = options.features == "dinov2"
+    extractor = Dinov2(options.feature_model, device) if is_dinov2 else Inception(options.inception_weights, device)
+    extractor.batch_size = min(extractor.batch_size, options.batch_size or extractor.batch_size)
+    return extractor

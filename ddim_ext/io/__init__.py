@@ -1,0 +1,1 @@
+"""Data sets, run folders, resumable shards, reports and cards."""

@@ -1,1 +1,0 @@
-"""Features of image sets, and the scores that compare them."""

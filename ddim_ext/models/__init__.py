@@ -1,0 +1,1 @@
+"""Checkpoints as denoisers: loading, identity, codecs, and running a plan on a network."""

@@ -1,0 +1,146 @@
+"""Reads `UNet2DModel` checkpoints, flat or nested, from a folder or the Hub. Nothing in one is run as code."""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from diffusers import UNet2DModel
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    HFValidationError,
+    IncompleteSnapshotError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from tqdm import tqdm
+
+from ddim_ext import checks
+
+SCHEDULER_FILE = "scheduler_config.json"
+SETTINGS_FILE = "settings.json"
+HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+# What a bad value in a model's config turns into, since diffusers checks few of them.
+_CONFIG_FAULTS = (ArithmeticError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError)
+# The ranges of those that shape no weight, and so would not fail until the first call.
+_LATE_OPTIONS = {
+    **dict.fromkeys(("attention_head_dim", "attn_norm_num_groups", "norm_num_groups"), (1, math.inf)),
+    **dict.fromkeys(("freq_shift", "mid_block_scale_factor", "norm_eps"), (0, math.inf)),
+    "downsample_padding": (0, 1),
+}
+_MAY_BE_NULL = ("attention_head_dim", "attn_norm_num_groups", "norm_num_groups")
+_CONFIG_FILES = [
+    "model_index.json",
+    "config.json",
+    "scheduler_config.json",
+    "unet/config.json",
+    "scheduler/*.json",
+    "README.md",
+]
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold one JSON object")
+    return content
+
+
+def is_hub_id(name: str | os.PathLike[str]) -> bool:
+    """Whether `name` may be published, as a local path may not."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name))) and not Path(name).exists()
+
+
+class Checkpoint:
+    """A checkpoint's configs. The weights are fetched only when `load_unet` asks for them."""
+
+    def __init__(self, model: str | os.PathLike[str], **hub_options: Any) -> None:
+        self.name, self._hub_options = str(model), hub_options
+        self.folder = Path(model).expanduser()
+        self.is_local = self.folder.exists()
+        if not self.is_local:
+            self.folder = self._download_configs()
+
+    def _download_configs(self) -> Path:
+        try:
+            return Path(
+                snapshot_download(self.name, allow_patterns=_CONFIG_FILES, tqdm_class=_Silent, **self._hub_options)
+            )
+        except (HFValidationError, RepositoryNotFoundError) as error:
+            raise FileNotFoundError(
+                f"{self.name} is neither a folder nor a model on the Hub; for a private one, run `hf auth login`"
+            ) from error
+        except IncompleteSnapshotError as error:  # offline, with a copy that stock diffusers fetched
+            return Path(error.snapshot_path)
+        except LocalEntryNotFoundError as error:
+            raise ConnectionError(
+                f"{self.name} is neither a folder nor a cached model, and the Hub did not provide it: "
+                f"{error.__cause__ or 'offline mode is on'}"
+            ) from error
+
+    def _find(self, subfolder: str, name: str) -> Path:
+        for path in (self.folder / subfolder / name, self.folder / name):
+            if path.is_file():
+                return path
+        raise FileNotFoundError(f"{self.name} is not a diffusers checkpoint: it has no {subfolder}/{name} or {name}")
+
+    def scheduler_config(self) -> dict[str, Any]:
+        # A saved config is never a hand-written list of choices, even where it has lost its class name.
+        return {"_diffusers_version": None} | read_json(self._find("scheduler", SCHEDULER_FILE))
+
+    def weights_source(self) -> "Checkpoint":
+        """This checkpoint or, if it is a calibration alone, the one that it was fitted to."""
+        if (
+            any((self.folder / name).is_file() for name in ("unet/config.json", "config.json"))
+            or not (self.folder / SCHEDULER_FILE).is_file()
+        ):
+            return self
+        config, settings = self.scheduler_config(), self.folder / SETTINGS_FILE
+        if "calibrations" not in config:
+            return self
+        name = config.get("base_model") or (read_json(settings).get("model") if settings.is_file() else None)
+        if not isinstance(name, str):
+            raise ValueError(
+                f"{self.name} is a calibration of a local model; load that model, with this as its scheduler"
+            )
+        return Checkpoint(name, **{key: value for key, value in self._hub_options.items() if key != "revision"})
+
+    def load_unet(self, **loading_options: Any) -> UNet2DModel:
+        config_file = self._find("unet", "config.json")
+        config = read_json(config_file)
+        kind = config.get("_class_name")
+        if config.get("quantization_config"):  # some quantizers fetch their kernels from the Hub and run them
+            raise ValueError(f"{self.name} is quantized; load its unet yourself, and pass that as `unet=`")
+        if kind != "UNet2DModel":
+            raise ValueError(f"{self.name} holds a {kind or 'model of another library'}, not a UNet2DModel")
+        index = self.folder / "model_index.json"
+        if index.is_file() and read_json(index).keys() & {"vqvae", "vae"}:
+            raise ValueError(f"{self.name} is a latent model; load its own pipeline and assign a ddim-ext scheduler")
+        try:
+            unet, report = UNet2DModel.from_pretrained(
+                str(self.folder) if self.is_local else self.name,
+                subfolder=None if config_file.parent == self.folder else "unet",
+                output_loading_info=True,
+                **self._hub_options | loading_options,
+            )
+        except _CONFIG_FAULTS as error:
+            raise ValueError(
+                f"the weights of {self.name} do not fit its config.json: {str(error).split('. If')[0]}"
+            ) from error
+        # diffusers only warns of these, and goes on with random layers.
+        if strays := [*report["missing_keys"], *report["unexpected_keys"]]:
+            raise ValueError(f"the weights of {self.name} do not fit its config.json, from {min(strays)} on")
+        for key, (low, high) in _LATE_OPTIONS.items():
+            if unet.config[key] is not None or key not in _MAY_BE_NULL:
+                checks.number(f"{key} in the config.json of {self.name}", unet.config[key], low, high)
+        return unet

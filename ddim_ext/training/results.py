@@ -1,0 +1,75 @@
+"""What a training run leaves beside its weights."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ddim_ext import checks
+from ddim_ext.core.noise import draw_noise, generators_for
+from ddim_ext.io import pixels, reports
+from ddim_ext.io.storage import write_image, write_text
+from ddim_ext.models.checkpoints import read_json
+from ddim_ext.models.unets import labels_in_turn
+from ddim_ext.sampler import quiet_pipeline
+from ddim_ext.schedulers.base import BaseScheduler
+
+REPORT_FILE = "report.json"
+
+
+@dataclass
+class TrainingResult:
+    output_dir: Path
+    figures: list[dict[str, Any]]
+    url: str | None = None
+
+    def __str__(self) -> str:
+        pushed = f", and at {self.url}" if self.url else ""
+        return f"{reports.markdown_table(self.figures)}\nThe pipeline and its card are in {self.output_dir}{pushed}"
+
+
+def schedule_settings(scheduler: BaseScheduler) -> dict[str, Any]:
+    """The model's options, as a run's settings record them."""
+    return {key: value for key, value in scheduler.model_options.items() if key != "bounded_data"}
+
+
+def write_report(folder: Path, **content: Any) -> None:
+    """Written last, so it marks the folder's work as finished."""
+    write_text(folder / REPORT_FILE, json.dumps({"format_version": checks.FORMAT_VERSION, **content}) + "\n")
+
+
+def read_report(folder: Path) -> dict[str, Any]:
+    report = read_json(folder / REPORT_FILE)
+    checks.readable_format(folder / REPORT_FILE, report.get("format_version"))
+    return report
+
+
+def sample_sheet(unet: Any, scheduler: Any, precision: str) -> Image.Image:
+    """The same sixteen noises each time, or four if the images are large."""
+    pipe = quiet_pipeline(unet, scheduler, precision)
+    count = 16 if pipe.image_shape[1] <= 64 else 4
+    noise = draw_noise(generators_for(0, range(count), "preview"), pipe.image_shape)
+    labels = labels_in_turn(range(count), pipe.num_classes)
+    images = pipe(latents=noise, class_labels=labels, output_type="pt").images
+    return pixels.square_sheet(pixels.quantize(images.nan_to_num()))
+
+
+def write_preview(folder: Path, name: str, unet: Any, scheduler: Any, precision: str, update: int) -> None:
+    path = folder / "previews" / f"{name}-{update:07d}.png"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        write_image(path, sample_sheet(unet, scheduler, precision))
+
+
+def loss_curve(losses: Sequence[float]) -> list[tuple[float, float]]:
+    """At most a hundred points, each the mean of a run of updates."""
+    runs = np.array_split(np.arange(len(losses)), min(100, len(losses)))
+    return [(int(run[-1]) + 1, float(np.mean(losses[run[0] : run[-1] + 1]))) for run in runs]
+
+
+def write_loss_plot(folder: Path, curves: Mapping[str, Sequence[tuple[float, float]]]) -> None:
+    reports.write_plot(folder / "loss.png", "update", {"loss": curves}, log_x=False)

@@ -9,6 +9,7 @@ from ddim_ext.core.families.base import Family
 # The first that describes a config takes it, and DDPM takes the rest.
 _MODULES = [
     "flow",
+    "edm",
     "score",
     "ddpm",
 ]

@@ -6,9 +6,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from diffusers import UNet2DModel
 from PIL import Image
+from safetensors.torch import load_file
+
+from ddim_ext.cli import main
+from ddim_ext.runtime.network import Network
 
 ROOT = Path(__file__).parent.parent
 SPACINGS = ("leading", "trailing", "linspace", "quadratic", "karras", "exponential", "auto")
@@ -73,3 +78,30 @@ def launch_two(*arguments, synchronised=True):
     if synchronised:
         environment["ACCELERATE_USE_CPU"] = "true"
     return python("-m", "accelerate.commands.launch", "--multi_gpu", *launcher, *arguments, **environment)
+
+
+def weights(folder):
+    return load_file(folder / "unet" / "diffusion_pytorch_model.safetensors")
+
+
+def fail_after(monkeypatch, calls):
+    """Count network calls, and stop as Ctrl-C would after so many."""
+    made = []
+
+    def counted(self, *inputs):
+        if len(made) == calls:
+            raise KeyboardInterrupt
+        made.append(len(inputs[0]))
+        return call(self, *inputs)
+
+    monkeypatch.undo()
+    call = Network.__call__
+    monkeypatch.setattr(Network, "__call__", counted)
+    return made
+
+
+def error_of(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    assert stop.value.code.startswith("ddim-ext: error: ") and "\n" not in stop.value.code
+    return stop.value.code

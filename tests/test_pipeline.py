@@ -9,9 +9,6 @@ from helpers import generator, random_images, rmse, solve, tiny_unet
 from mixtures import COSINE, Mixture
 
 from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
-from ddim_ext.core.noise import slerp
-from ddim_ext.runtime.network import Network
-from ddim_ext.specs import named_scheduler
 
 
 @pytest.fixture
@@ -99,51 +96,6 @@ def test_bad_arguments_are_named(pipe, options):
         run(pipe, **options)
 
 
-ARCHITECTURES = [
-    {},
-    {"sample_size": (8, 12), "in_channels": 1, "out_channels": 1, "resnet_time_scale_shift": "scale_shift"},
-    {"down_block_types": ("AttnDownBlock2D",) * 2, "up_block_types": ("AttnUpBlock2D",) * 2, "attention_head_dim": 4},
-    {"down_block_types": ("ResnetDownsampleBlock2D",) * 2, "up_block_types": ("ResnetUpsampleBlock2D",) * 2},
-    {"time_embedding_type": "learned", "num_train_timesteps": 1000, "downsample_padding": 0, "dropout": 0.5},
-]
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.02), ("fp16", 0.003)])
-def test_the_tuned_network_computes_the_same_function(architecture, precision, tolerance):
-    unet = tiny_unet(**architecture)
-    sample, t = torch.randn(2, unet.config.in_channels, 8, 12), torch.tensor([999, 3])
-    expected = unet(sample, t).sample
-    assert rmse(Network(unet.train(), precision)(sample, t), expected) < tolerance
-
-
-def test_half_precision_leaves_the_timestep_and_the_label_unrounded():
-    unet, seen = tiny_unet(num_class_embeds=3), []
-    unet.mid_block.resnets[0].time_emb_proj.register_forward_hook(lambda _, __, output: seen.append(output))
-    inputs = torch.randn(2, 3, 8, 8), torch.tensor([999, 3]), torch.tensor([0, 2])
-    unet(*inputs)
-    Network(unet, "bf16")(*inputs)
-    torch.testing.assert_close(*seen)
-
-
-def test_half_precision_adds_no_tint(monkeypatch):
-    unet, sample, t = tiny_unet(sample_size=32), torch.randn(32, 3, 32, 32), torch.tensor(850)
-
-    def tint():
-        return (Network(unet, "bf16")(sample, t) - unet(sample, t).sample).mean((0, 2, 3)).norm()
-
-    corrected = tint()
-    monkeypatch.setattr("ddim_ext.runtime.network.remove_drift", lambda *_: None)
-    assert corrected < tint() / 2
-
-
-def test_a_native_ve_network_runs_in_float32():
-    blocks = {"down_block_types": ("SkipDownBlock2D",) * 2, "up_block_types": ("SkipUpBlock2D",) * 2}
-    unet = tiny_unet(time_embedding_type="fourier", norm_num_groups=None, **blocks)
-    sample, sigma = 50 * torch.randn(1, 3, 8, 8), torch.tensor(50.0)
-    torch.testing.assert_close(Network(unet)(sample, sigma), unet(sample, sigma).sample)
-
-
 def test_the_users_model_is_left_as_it_was(pipe):
     pipe.precision = "bf16"
     pipe.unet.train()
@@ -164,23 +116,6 @@ def test_changed_weights_are_noticed(pipe):
     found = run(pipe)
     pipe.unet = other
     torch.testing.assert_close(found, run(pipe), atol=1e-4, rtol=0)
-
-
-def test_only_a_long_job_is_compiled(monkeypatch):
-    shapes, compile_model = [], torch.compile
-
-    def compile_whole(model, **_):
-        model.register_forward_pre_hook(lambda _, inputs: shapes.append(len(inputs[0])))
-        return compile_model(model, fullgraph=True, backend="eager")
-
-    monkeypatch.setattr(torch, "compile", compile_whole)
-    network, sample, t = Network(tiny_unet(), "fp32"), torch.randn(2, 3, 8, 8), torch.tensor(5)
-    network.expect(20)
-    eager = [network(sample, t) for _ in range(10)][-1]
-    assert not shapes
-    network.expect(10**12)
-    torch.testing.assert_close([network(sample, t) for _ in range(10)][-1], eager, atol=1e-5, rtol=0)
-    assert shapes
 
 
 @pytest.mark.parametrize(
@@ -205,15 +140,6 @@ def test_a_scheduler_swapped_out_before_saving_stays_out(tmp_path):
     stock = diffusers.DDPMScheduler.from_config(GeneralizedDDIMScheduler(eta=1).config)
     diffusers.DDPMPipeline(tiny_unet(), stock).save_pretrained(tmp_path)
     assert type(GeneralizedDDIMPipeline.from_pretrained(tmp_path).scheduler) is ProbabilityFlowScheduler
-
-
-@pytest.mark.parametrize("change", [{"layers_per_block": 2}, {"block_out_channels": [8, 32]}, {"add_attention": False}])
-def test_weights_that_do_not_fit_the_config_are_refused(checkpoint, tmp_path, change):
-    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
-    path = tmp_path / "unet" / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    with pytest.raises(ValueError, match="do not fit"):
-        GeneralizedDDIMPipeline.from_pretrained(tmp_path)
 
 
 INVERTIBLE = [
@@ -254,12 +180,6 @@ def test_interpolation_ends_on_the_reconstructions(pipe):
     torch.testing.assert_close(frames[[0, -1]], run(pipe, latents=pipe.invert(images, 4)), atol=1e-3, rtol=0)
 
 
-def test_slerp_moves_evenly_on_the_sphere():
-    x, y, angles = torch.tensor([2.0, 0]), torch.tensor([0, 2.0]), torch.linspace(0, torch.pi / 2, 7)
-    torch.testing.assert_close(slerp(x, y, torch.linspace(0, 1, 7)), 2 * torch.stack([angles.cos(), angles.sin()], 1))
-    torch.testing.assert_close(slerp(x, x, torch.tensor([0.3]))[0], x)
-
-
 def test_an_edit_to_the_saved_model_description_holds(tmp_path):
     GeneralizedDDIMPipeline(tiny_unet(), ProbabilityFlowScheduler(solver="heun")).save_pretrained(tmp_path)
     path = tmp_path / "scheduler" / "scheduler_config.json"
@@ -276,15 +196,6 @@ def test_the_ode_solver_passes_on_the_checkpoints_clipping(clips, tmp_path):
     assert not ode.config.clip_sample and not reloaded.config.clip_sample
     for following in (GeneralizedDDIMScheduler, diffusers.DDPMScheduler):
         assert following.from_config(reloaded.config).config.clip_sample is clips
-
-
-def test_a_schedulers_name_outweighs_the_saved_options():
-    saved = GeneralizedDDIMScheduler(sigma_hat=True).config
-    assert [(c.eta, c.sigma_hat) for c in (named_scheduler(n, saved).config for n in ("ddim", "ddpm"))] == [
-        (0, False),
-        (1, False),
-    ]
-    assert named_scheduler("ode", ProbabilityFlowScheduler(solver="heun").config).config.solver == "multistep"
 
 
 def test_a_pipeline_made_under_inference_mode_runs(checkpoint, pipe):

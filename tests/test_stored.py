@@ -22,6 +22,7 @@ EXACT = {"precision": "fp32", "device": "cpu"}
 TRAINING = {"train_batch_size": 2, "checkpointing_steps": 2, "mixed_precision": "no", "device": "cpu"}
 TRAINING |= {"learning_rate": 1e-3}
 TRAJECTORY = {"method": "trajectory", "target_steps": 2, "steps_per_stage": 2, "num_eval_images": 1, "num_paths": 2}
+FLOW_VIDEO = {"shape": (2, 3, 6, 8), "prediction_type": "flow_prediction"}
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 
 
@@ -60,9 +61,9 @@ def test_scheduler_configs():
     assert (JOBS["ode"]().config.solver, JOBS["ode"]().config.beta_end) == ("heun", 0.005)
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
-def test_calibrations(version, tmp_path):
-    expected, model = load_file(STORED / version / "expected.safetensors"), Mixture(components=6, variance=0.5)
+@pytest.mark.parametrize(("version", "kind"), [("1", {}), ("2", {}), ("3", FLOW_VIDEO)])
+def test_calibrations(version, kind, tmp_path):
+    expected, model = load_file(STORED / version / "expected.safetensors"), Mixture(components=6, variance=0.5, **kind)
     CalibratedScheduler.from_pretrained(STORED / version / "calibration").save_pretrained(tmp_path / "again")
     for folder in (STORED / version / "calibration", tmp_path / "again"):
         found = solve(model, CalibratedScheduler.from_pretrained(folder), expected["noise"], 3)

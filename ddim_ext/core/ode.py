@@ -12,6 +12,8 @@ from ddim_ext.core.plans import History, Plan, Step
 from ddim_ext.core.process import Level
 from ddim_ext.core.tensors import Table, combine
 
+_LONGEST_EXTRAPOLATION = 10  # as a ratio of σ̄
+
 
 def with_newest(estimate: Tensor, history: History, width: int) -> tuple[History, History]:
     """The estimates that an update of this `width` weighs, and those of them that the next one needs."""
@@ -81,7 +83,18 @@ class InversePlan(_LinearPlan):
         # An Euler step is undone by an implicit Euler step: a corrector on one estimate.
         orders = (2, 1) if is_euler else (3, 4)
         origin, target = 1 / self.sigma_bars.new_tensor([lowest, forward.origin])
-        self._use(solvers.multistep_table(1 / self.sigma_bars, target, *orders, origin))
+        mirrored = 1 / self.sigma_bars
+        if target < mirrored[-1] / _LONGEST_EXTRAPOLATION:
+            # The forward plan bridged this gap with one Euler step, and a polynomial would not survive it.
+            table, bridge = (
+                solvers.multistep_table(mirrored, mirrored[-1], *orders, origin),
+                solvers.euler_rows(mirrored[-1], target),
+            )
+            table[:, -1] *= bridge[0]
+            table[:, -1, 1] += bridge[1]
+        else:
+            table = solvers.multistep_table(mirrored, target, *orders, origin)
+        self._use(table)
         alpha, sigma = Level.variance_preserving(self.sigma_bars)
         self._noise_weights = Table(torch.stack([1 / self.family.level(self.sigma_bars).sigma, -alpha / sigma], dim=1))
 

@@ -15,6 +15,7 @@ RECORD = "_ddim_ext"
 # With a family's own keys, these describe the model. Every other stock key is a sampler's taste,
 # which stock saving writes out whether or not anyone chose it.
 DATA_KEYS = ("thresholding", "dynamic_thresholding_ratio", "sample_max_value", "clip_sample_range")
+SAMPLER_KEYS = ("solver_order", "timestep_spacing")
 
 
 def as_edited(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def public_items(config: Mapping[str, Any]) -> dict[str, Any]:
 def record_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The class and sampler options of the last scheduler of ours that this config passed through."""
     record = config.get(RECORD, {})
-    kinds = {"scheduler": str, "options": dict, "stock_keys": list}
+    kinds = {"scheduler": str, "options": dict, "stock_keys": list, "stock_choices": dict}
     if not isinstance(record, dict) or not all(
         isinstance(record.get(key, kind()), kind) for key, kind in kinds.items()
     ):
@@ -108,6 +109,12 @@ def stock_keys(config: Mapping[str, Any]) -> list[str]:
     if record := record_of(config):
         return [key for key in record.get("stock_keys", []) if isinstance(key, str)]
     return sorted(public_items(with_stock_defaults(config)))
+
+
+def stock_choices(config: Mapping[str, Any]) -> dict[str, Any]:
+    """That stock config's values for the keys that our samplers use for their own."""
+    source = record.get("stock_choices", {}) if (record := record_of(config)) else with_stock_defaults(config)
+    return {key: source[key] for key in SAMPLER_KEYS if key in source}
 
 
 def stock_class(name: str | None) -> Any:

@@ -106,18 +106,18 @@ class ConfiguredScheduler(SchedulerMixin, ConfigMixin):
         name, options, family = type(self).__name__, self.options, self._family
         is_indifferent = not (chose_clipping or self._follows_checkpoints_clipping)
         passes_on_clipping = is_indifferent and configs.checkpoint_clips(source)
-        stock_keys, source = configs.stock_keys(source), configs.with_stock_defaults(source)
-        ours = {*options, *({"solver_order", "timestep_spacing"} if configs.record_of(source) else ())}
-        carried = {key: source[key] for key in stock_keys if key in source and key not in ours}
+        stock_keys, choices = configs.stock_keys(source), configs.stock_choices(source)
+        source = configs.with_stock_defaults(source)
+        carried = {key: source[key] for key in stock_keys if key in source and key not in configs.SAMPLER_KEYS}
+        carried = {key: value for key, value in (carried | choices).items() if key not in options}
         hints = family.pipeline_hints if options.get("timestep_spacing") == "auto" else {}
 
         # A stock scheduler made from our config drops these keys, and takes its own defaults.
         dropped = {key for key in source.get("_use_default_values", ()) if key in carried}
         dropped |= {key for key, value in family.options.items() if value is None} | {"bounded_data"}
-        if source.get("solver_order") != options.get("solver_order") or "solver_order" not in stock_keys:
-            dropped.add("solver_order")
-        if options.get("timestep_spacing") not in _STOCK_SPACINGS:
-            dropped.add("timestep_spacing")
+        dropped |= {key for key in configs.SAMPLER_KEYS if key in options and options[key] != choices.get(key)}
+        if isinstance(family, DDPM) and options.get("timestep_spacing") in _STOCK_SPACINGS:
+            dropped.discard("timestep_spacing")  # so that stock DDIM takes the same steps
         if passes_on_clipping:
             dropped.add("clip_sample")  # stock DDPM and DDIM clip by default
         if not isinstance(family, DDPM):
@@ -128,7 +128,7 @@ class ConfiguredScheduler(SchedulerMixin, ConfigMixin):
         model_keys = (*family.config_keys(), *DATA_KEYS)
         chosen = {key: value for key, value in options.items() if key not in model_keys}
         record = {"format_version": self._format_version, "scheduler": name, "options": chosen}
-        record |= {"stock_keys": stock_keys} if stock_keys else {}
+        record |= {"stock_keys": stock_keys, "stock_choices": choices} if stock_keys else {}
         record |= {"checkpoint_clips": True} if passes_on_clipping else {}
         bookkeeping = {"_class_name": name, "_use_default_values": sorted(dropped), RECORD: record}
         self.register_to_config(**hints | carried, **bookkeeping)

@@ -124,7 +124,7 @@ def _nearest_stock_scheduler(ours: BaseScheduler) -> Any:
     stock = stock(**accepted_by(stock, stock_model_options(ours) | {"clip_sample": config["clip_sample"]} | options))
     # What the stock config says of the model is not repeated, so that a later edit to it holds.
     shared = {key for key in ours.model_options if key in stock.config and stock.config[key] == config[key]}
-    record = {key: value for key, value in ours.config[RECORD].items() if key != "stock_keys"}
+    record = {key: value for key, value in ours.config[RECORD].items() if not key.startswith("stock_")}
     options = {key: value for key, value in config.items() if key not in shared}
     stock.register_to_config(**{RECORD: record | {"options": options, "stand_in": name}})
     return stock

@@ -41,6 +41,7 @@ class Flow(Family):
         "prediction_type": "flow_prediction",
     }
     pipeline_hints: ClassVar = {"use_flow_sigmas": True}
+    _shifts_last_level_twice = True  # as stock Euler does, unless its shift is dynamic
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,7 +92,9 @@ class Flow(Family):
         checks.number("mu, which use_dynamic_shifting needs,", mu, -1e3, 1e3)
         assert mu is not None
         shift = math.exp(mu) if self.time_shift_type == "exponential" else mu
-        return replace(self, shift=shift, flow_shift=None, use_dynamic_shifting=False)
+        fixed = replace(self, shift=shift, flow_shift=None, use_dynamic_shifting=False)
+        fixed._shifts_last_level_twice = False
+        return fixed
 
     @property
     def sigma_bar_range(self) -> tuple[float, float]:
@@ -142,8 +145,9 @@ class Flow(Family):
         return 1e-9, self.num_train_timesteps
 
     def stock_grid(self, spacing: str, count: int) -> Tensor:
-        """`linspace` is stock Euler's, which shifts its last level twice. `trailing` is what Flux passes."""
-        last = self._shifted(min(0.5, 1 / self.num_train_timesteps)) if spacing == "linspace" else 1 / count
+        """`linspace` is stock Euler's, and `trailing` is what Flux passes."""
+        last = min(0.5, 1 / self.num_train_timesteps) if spacing == "linspace" else 1 / count
+        last = self._shifted(last) if spacing == "linspace" and self._shifts_last_level_twice else last
         return self.grid_of_sigmas(torch.linspace(1, last, count, dtype=torch.float64).tolist())
 
     def grid_of_sigmas(self, sigmas: Sequence[float]) -> Tensor:

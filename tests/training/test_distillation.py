@@ -3,9 +3,8 @@ import re
 import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, DiffusionPipeline
-from helpers import ROOT, flags, generator, launch_two, rmse, solve, tiny_unet
+from helpers import ROOT, flags, generator, launch_two, rmse, solve, tiny_unet, weights
 from mixtures import COSINE, Mixture
-from test_training import weights
 
 import ddim_ext
 from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import generator, python, solve, tiny_unet
 from mixtures import SCALED_LINEAR, Mixture
+from pipelines import built
 
 from ddim_ext import GeneralizedDDIMScheduler, ProbabilityFlowScheduler
 
@@ -54,38 +55,24 @@ def test_ldm_pipeline_runs_it(scheduler):
     np.testing.assert_allclose(images, (expected / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1), atol=1e-5)
 
 
-def stable_diffusion(pipeline_class, scheduler):
-    torch.manual_seed(0)
-    unet = diffusers.UNet2DConditionModel(
-        sample_size=8,
-        block_out_channels=(8,),
-        layers_per_block=1,
-        norm_num_groups=4,
-        cross_attention_dim=8,
-        attention_head_dim=2,
-        down_block_types=("CrossAttnDownBlock2D",),
-        up_block_types=("CrossAttnUpBlock2D",),
-    )
-    vae = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)
-    pipe = pipeline_class(vae, None, None, unet, scheduler, None, None, requires_safety_checker=False)
-    prompts = {"prompt_embeds": torch.randn(1, 3, 8), "negative_prompt_embeds": torch.zeros(1, 3, 8)}
-    if pipeline_class is diffusers.StableDiffusionImg2ImgPipeline:
-        prompts |= {"image": torch.rand(1, 3, 8, 8), "strength": 0.6}
-    return pipe, prompts
-
-
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", ["StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline"])
 def test_stable_diffusion_runs_it(scheduler, name):
-    def run(pipe, prompts):
-        return pipe(**prompts, num_inference_steps=5, generator=generator(), output_type="latent").images
-
-    pipe, prompts = stable_diffusion(getattr(diffusers, name), scheduler)
-    first = run(pipe, prompts)
-    assert first.isfinite().all() and torch.equal(first, run(pipe, prompts))
+    run = built(name, scheduler)[0]
+    first = run(scheduler, 5)
+    assert first.isfinite().all() and torch.equal(first, run(scheduler, 5))
     if scheduler.config.timestep_spacing == "trailing" and scheduler.config.eta == 0:
-        pipe.scheduler = diffusers.DDIMScheduler.from_config(scheduler.config)
-        torch.testing.assert_close(first, run(pipe, prompts), atol=1e-4, rtol=1e-5)
+        stock = diffusers.DDIMScheduler.from_config(scheduler.config)
+        torch.testing.assert_close(first, run(stock, 5), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("strength", [0.3, 0.6])
+def test_a_swap_keeps_the_meaning_of_strength(strength):
+    stock, seen = diffusers.DDIMScheduler(**SCALED_LINEAR, timestep_spacing="trailing"), []
+    run, pipe, _ = built("StableDiffusionImg2ImgPipeline", stock)
+    pipe.unet.register_forward_pre_hook(lambda _, inputs: seen.append(int(inputs[1])))
+    run(ProbabilityFlowScheduler.from_config(stock.config), 20, strength=strength)
+    assert seen[0] == 1000 * strength - 1 and len(seen) == 20 * strength and seen == sorted(set(seen), reverse=True)
 
 
 @pytest.mark.parametrize("name", ["DDIM", "DDPM", "UniPCMultistep", "EulerDiscrete", "LCM"])

@@ -8,20 +8,15 @@ import time
 import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler
-from helpers import flags, launch_two, random_images, tiny_unet
+from helpers import flags, launch_two, random_images, tiny_unet, weights
 from huggingface_hub import ModelCard
 from PIL import Image
-from safetensors.torch import load_file
 
 import ddim_ext
 from ddim_ext.training.data import Updates
 from ddim_ext.training.denoising import Denoising
 
 SHORT = {"model_size": "tiny", "max_train_steps": 6, "train_batch_size": 4, "checkpointing_steps": 2}
-
-
-def weights(folder):
-    return load_file(folder / "unet" / "diffusion_pytorch_model.safetensors")
 
 
 @pytest.fixture(scope="module")

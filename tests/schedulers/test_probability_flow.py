@@ -1,18 +1,17 @@
 import math
+import statistics
 
 import pytest
 import torch
 from diffusers import (
-    DEISMultistepScheduler,
-    DPMSolverMultistepScheduler,
     HeunDiscreteScheduler,
     ScoreSdeVeScheduler,
-    UniPCMultistepScheduler,
 )
 from helpers import SPACINGS, rmse, solve
 from mixtures import COSINE, SCALED_LINEAR, Mixture
 
 from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
+from ddim_ext.schedulers.stock import strong_stock_schedulers
 
 SOLVERS = [{"solver": "euler"}, {"solver": "heun"}, {"solver_order": 2}, {"solver_order": 3}]
 
@@ -47,26 +46,25 @@ def test_order_of_convergence(options, order):
     assert math.log2(errors[0] / errors[1]) > order - 0.15
 
 
-@pytest.mark.parametrize(
-    ("schedule", "data", "worst_rank"),
-    [
-        ({"beta_schedule": "linear"}, {"shape": (3, 32, 32)}, 2),
-        (SCALED_LINEAR, {"shape": (4, 16, 12), "variance": 0.7}, 6),  # DEIS on a Karras grid wins here
-        (COSINE, {"shape": (1, 28, 28), "mean": -0.4}, 1),
-    ],
-)
-def test_default_ranks_high_among_stock_solvers_on_exact_denoisers(schedule, data, worst_rank):
-    model, noise = Mixture(**data, **schedule), torch.randn(16, *data["shape"])
-    truth = solve(model, ProbabilityFlowScheduler(**schedule, timestep_spacing="trailing"), noise, 300)
-    for steps in (5, 10, 20):
-        stock_errors = []
-        for stock in (UniPCMultistepScheduler, DEISMultistepScheduler, DPMSolverMultistepScheduler):
-            for order in (2, 3):
-                for karras in (False,) if schedule is COSINE else (False, True):  # stock repeats timesteps there
-                    scheduler = stock(**schedule, solver_order=order, use_karras_sigmas=karras)
-                    stock_errors.append(rmse(solve(model, scheduler, noise, steps), truth))
-        error = rmse(solve(model, ProbabilityFlowScheduler(**schedule), noise, steps), truth)
-        assert error < sorted(stock_errors)[worst_rank - 1]
+def test_the_default_beats_the_best_stock_solver_on_exact_denoisers():
+    cases = [
+        ({"beta_schedule": "linear"}, {"shape": (3, 32, 32)}),
+        (SCALED_LINEAR, {"shape": (4, 16, 12), "variance": 0.7}),
+        (COSINE, {"shape": (1, 28, 28), "mean": -0.4}),
+    ]
+    ratios = []
+    for schedule, data in cases:
+        model, noise = Mixture(**data, **schedule), torch.randn(16, *data["shape"])
+        truth = solve(model, ProbabilityFlowScheduler(**schedule, timestep_spacing="trailing"), noise, 300)
+        ours = ProbabilityFlowScheduler(**schedule)
+        # Stock repeats timesteps on a Karras grid over a cosine schedule.
+        rivals = [
+            each for key, each in strong_stock_schedulers(ours).items() if schedule != COSINE or "karras" not in key
+        ]
+        for steps in (5, 10):
+            error, *stock = (rmse(solve(model, each, noise, steps), truth) for each in (ours, *rivals))
+            ratios.append(error / min(stock))
+    assert statistics.geometric_mean(ratios) <= 0.75 and max(ratios) <= 1.05, ratios
 
 
 @pytest.mark.parametrize("options", SOLVERS)

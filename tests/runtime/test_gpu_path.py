@@ -131,6 +131,7 @@ def test_a_graph_never_outlives_what_it_recorded(recorded, monkeypatch):
         lambda: None,
         lambda: setattr(pipe, "scheduler", ProbabilityFlowScheduler(solver="euler")),
         lambda: pipe.scheduler.register_to_config(timestep_spacing="trailing"),
+        lambda: setattr(pipe.scheduler.config, "clip_sample", True),
         lambda: pipe.unet.conv_out.bias.data.add_(1),
         lambda: pipe.unet.mid_block.register_forward_hook(lambda *_: calls.append(1)),
     ]

@@ -1,0 +1,39 @@
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import read_pngs, tiny_unet
+
+import ddim_ext
+from ddim_ext import GeneralizedDDIMPipeline
+from ddim_ext.cli import main
+
+
+@pytest.fixture(scope="module")
+def folder(conditional_checkpoint, tmp_path_factory):
+    path = tmp_path_factory.mktemp("calibration")
+    steps = ["--num_inference_steps", "2", "3"]
+    main(["calibrate", conditional_checkpoint, *steps, "--max_network_calls", "1200", "--output_dir", str(path)])
+    return path
+
+
+def test_the_commands_folder_is_a_model_or_a_scheduler(folder, conditional_checkpoint, tmp_path):
+    assert ddim_ext.sample(str(folder), 2, tmp_path / "a").calls_per_image == 3
+    ddim_ext.sample(conditional_checkpoint, 2, tmp_path / "b", scheduler=str(folder))
+    assert (read_pngs(tmp_path / "a") == read_pngs(tmp_path / "b")).all()
+    rows = ddim_ext.sweep(conditional_checkpoint, (str(folder), "ode"), (2, 4), 2, output_dir=tmp_path / "c").rows
+    assert [row["calls"] for row in rows] == [2, 2, 4]
+    assert "ode_error" in (folder / "README.md").read_text() and (folder / "samples.png").exists()
+    assert json.loads((folder / "scheduler_config.json").read_text())["base_model"] is None
+
+
+def test_other_weights_are_refused_but_not_another_precision(folder, tmp_path):
+    pipe = GeneralizedDDIMPipeline.from_pretrained(folder, dtype=torch.float16)
+    assert len(pipe(class_labels=0).images) == 1
+    pipe.unet = tiny_unet(seed=1, num_class_embeds=3)
+    with pytest.raises(ValueError, match="other weights"):
+        pipe(class_labels=0)
+    shutil.copy(folder / "scheduler_config.json", tmp_path)
+    with pytest.raises(ValueError, match="calibration of a local model"):
+        GeneralizedDDIMPipeline.from_pretrained(tmp_path)

@@ -23,13 +23,13 @@ def snippets(page, language, checkpoint, image_folder):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/samplers.md", "docs/calibration.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/samplers.md", "docs/calibration.md", "docs/families.md"])
 def test_python_snippets(page, checkpoint, image_folder, workspace, monkeypatch):
     monkeypatch.chdir(workspace)
     names = {}
     for snippet in snippets(page, "python", checkpoint, image_folder):
         exec(snippet, names)
-    assert type(names["pipe"].scheduler).__module__ == "ddim_ext"
+    assert type(names.get("scheduler") or names["pipe"].scheduler).__module__ == "ddim_ext"
 
 
 def test_commands(checkpoint, image_folder, dinov2, workspace, monkeypatch):

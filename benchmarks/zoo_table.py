@@ -92,9 +92,10 @@ def measure(name, distance, model, num_errors, num_samples, picture):
     ddim = GeneralizedDDIMScheduler.from_config(model.scheduler.config)
     result, shown = {"error": {}, "distance": {}, "reports": {}}, {"converged": converged}
     for steps in (4, *COUNTS) if name == "policy" else COUNTS:
-        calibrated = model.calibrate(steps)
-        result["reports"][steps] = calibrated.report[0]
-        ours = {"ODE": ode, "calibrated": calibrated}
+        ours = {"ODE": ode}
+        if steps < COUNTS[-1]:
+            ours["calibrated"] = model.calibrate(steps)
+            result["reports"][steps] = ours["calibrated"].report[0]
         errors = {
             label: model.error(model.sample(each, steps, num_errors, SEED), converged) for label, each in ours.items()
         }
@@ -108,7 +109,7 @@ def measure(name, distance, model, num_errors, num_samples, picture):
                 samples = shown[f"{label}, {steps} calls"] = model.sample(each, steps, num_samples, SEED)
                 result["distance"][steps][label] = distance(samples)
         if steps == COUNTS[0] and name in _ANY_SIZE:
-            result["other sizes"] = dict(ratios_at_other_sizes(model, calibrated, steps, num_errors))
+            result["other sizes"] = dict(ratios_at_other_sizes(model, ours["calibrated"], steps, num_errors))
     draw(model, shown, picture)
     return result
 

@@ -1,6 +1,8 @@
 """Imports point down the layers of docs/architecture.md."""
 
 import ast
+import subprocess
+import sys
 
 import pytest
 from helpers import ROOT
@@ -43,3 +45,15 @@ def test_imports_point_down(path):
             assert other == own or HEIGHTS[other] < HEIGHTS[own], name
         elif own in ("checks", "core"):
             assert name[0] not in ("diffusers", "accelerate", "huggingface_hub", "pathlib", "os", "PIL"), name
+
+
+def test_any_module_can_be_imported_first():
+    modules = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in sorted(PACKAGE.rglob("[a-z]*.py"))]
+    program = f"""
+import importlib, sys
+for module in {modules}:
+    for loaded in [name for name in sys.modules if name.startswith("ddim_ext")]:
+        del sys.modules[loaded]
+    importlib.import_module(module)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from ddim_ext.core.families.base import Family, Tuning
+from ddim_ext.core.process import karras_levels
 
 COMMON_SPACINGS = ("karras", "exponential", "auto")
 
@@ -53,8 +54,3 @@ def warped_grid(family: Family, count: int, top: float, bottom: float, power: fl
     wanted = (torch.linspace(first, last, count, dtype=torch.float64) ** (1 / power)).expm1().sqrt()
     wanted = wanted ** (1 - karras_share) * karras_levels(count, top, bottom) ** karras_share
     return family.rounded(family.grid_at(wanted))
-
-
-def karras_levels(count: int, top: float, bottom: float, rho: float = 7) -> Tensor:
-    """Karras et al., arXiv 2206.00364, equation 5."""
-    return torch.linspace(top ** (1 / rho), bottom ** (1 / rho), count, dtype=torch.float64) ** rho

@@ -34,6 +34,11 @@ class Level(NamedTuple):
         return Level(per_sample(self.alpha, samples), per_sample(self.sigma, samples))
 
 
+def karras_levels(count: int, top: float, bottom: float, rho: float = 7) -> Tensor:
+    """Values of σ̄ by Karras et al., arXiv 2206.00364, equation 5."""
+    return torch.linspace(top ** (1 / rho), bottom ** (1 / rho), count, dtype=torch.float64) ** rho
+
+
 def diffuse(clean: Tensor, noise: Tensor, level: Level) -> Tensor:
     return level.alpha * clean + level.sigma * noise
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ddim_ext import checks
 from ddim_ext.core.families.base import Family, StockScheduler, Tuning
-from ddim_ext.core.grids import karras_levels
-from ddim_ext.core.process import Level
+from ddim_ext.core.process import Level, karras_levels
 
 
 @dataclass(kw_only=True, eq=False)

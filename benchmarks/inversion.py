@@ -8,7 +8,7 @@ import tyro
 from diffusers import DDIMInverseScheduler, DDIMScheduler
 
 from ddim_ext import GeneralizedDDIMPipeline
-from ddim_ext.io.images import open_images
+from ddim_ext.data.sources import open_images
 from ddim_ext.io.reports import markdown_table
 from ddim_ext.runtime.devices import pick_device
 from ddim_ext.schedulers.stock import run_scheduler

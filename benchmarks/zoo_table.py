@@ -17,9 +17,9 @@ from zoo_networks import MODES, nearest_demonstrations
 
 from ddim_ext import GeneralizedDDIMScheduler
 from ddim_ext.core.metrics import kernel_distance
+from ddim_ext.data.sources import open_images
 from ddim_ext.evaluation.features import Inception
 from ddim_ext.io import pixels
-from ddim_ext.io.images import open_images
 from ddim_ext.io.reports import labelled_rows, markdown_table
 from ddim_ext.schedulers.stock import strong_stock_schedulers
 

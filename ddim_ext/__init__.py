@@ -19,6 +19,7 @@ _HOMES = {
     "sample": "ddim_ext.commands.sample",
     "sweep": "ddim_ext.commands.sweep",
     "distill": "ddim_ext.commands.distill",
+    "doctor": "ddim_ext.commands.doctor",
     "push": "ddim_ext.commands.push",
     "train": "ddim_ext.commands.train",
     # diffusers looks for this name in the module that `model_index.json` gives for a scheduler.
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ddim_ext.calibration.calibrator import calibrate as calibrate
     from ddim_ext.calibration.scheduler import CalibratedScheduler as CalibratedScheduler
     from ddim_ext.commands.distill import distill as distill
+    from ddim_ext.commands.doctor import doctor as doctor
     from ddim_ext.commands.evaluate import evaluate as evaluate
     from ddim_ext.commands.interpolate import interpolate as interpolate
     from ddim_ext.commands.invert import invert as invert

@@ -28,6 +28,7 @@ COMMANDS: dict[str, Callable[..., options.Options]] = {
     "train": options.TrainOptions,
     "distill": options.DistillOptions,
     "push": options.PushOptions,
+    "doctor": options.DoctorOptions,
 }
 
 

@@ -1,6 +1,6 @@
-"""Each job's options, declared once for Python and the command line. Nothing here imports torch."""
+"""Each job's options, declared once for Python and the command line. Importing this loads no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
@@ -18,7 +18,6 @@ DEFAULT_CALIBRATION_CALLS = 5000
 _RANGES: dict[str, tuple[float, float]] = {
     "batch_size": (1, 65_536),
     "checkpointing_steps": (1, 2**31),
-    "class_label": (0, 2**31),
     "dataloader_num_workers": (0, 256),
     "ema_max_decay": (0.0, 1.0),
     "gradient_accumulation_steps": (1, 65_536),
@@ -50,6 +49,8 @@ class Options:
         """Refuse a value that is out of range, before anything is loaded."""
         for field in fields(self):
             given = getattr(self, field.name)
+            if get_origin(field.type) is tuple and (isinstance(given, str) or not isinstance(given, Iterable)):
+                setattr(self, field.name, given := (given,))
             if get_origin(field.type) is Literal:
                 checks.one_of(field.name, given, get_args(field.type))
             elif field.name in _RANGES and given is not None:
@@ -83,8 +84,8 @@ class SamplerOptions(RuntimeOptions):
     By default the one saved with MODEL if it is ours, or else ode."""
     eta: float | None = None
     """Sample with generalized DDIM: 0 is deterministic, 1 is DDPM."""
-    class_label: int | None = None
-    """For a class-conditional model. By default the classes take turns."""
+    class_label: int | str | None = None
+    """For a class-conditional model: a class's name or number. By default the classes take turns."""
 
 
 @dataclass(kw_only=True)
@@ -92,13 +93,15 @@ class DataOptions(Options):
     image_column: str | None = None
     """The data set's column of images, where it has several."""
     split: str | None = None
-    """The data set's split. By default its only one, or else train."""
+    """The data set's split, or all. By default its only one, or else train."""
+    dataset_config_name: str | None = None
+    """The data set's config, where it has several."""
 
 
 @dataclass(kw_only=True)
 class LabelledDataOptions(DataOptions):
     label_column: str = "label"
-    """The data set's column of classes, for a class-conditional model. Loose images take their folder's name."""
+    """The data set's column of classes, for a class-conditional model. Without one, images take their folder's name."""
 
 
 @dataclass(kw_only=True)
@@ -143,7 +146,7 @@ class InvertOptions(SamplerOptions, LabelledDataOptions):
     model: Positional[str]
     """A Hub id or a folder."""
     dataset_name: str
-    """An image, a folder of images or of Parquet files, or a Hub data set."""
+    """A folder, an archive or a file of images, or a Hub data set."""
     num_images: int | None = None
     """Invert only the first so many."""
     output_dir: Path = Path("inversion")
@@ -168,7 +171,7 @@ class EvaluateOptions(SamplerOptions, FeatureOptions):
     """Measure FID, KID, precision and recall against reference images."""
 
     samples: Positional[str]
-    """Images (a folder, Parquet files or a Hub data set), or a model to sample from."""
+    """Images (a folder, an archive or a Hub data set), or a model to sample from."""
     reference: str
     """Images, or an .npz file with mu and sigma, which gives FID alone."""
     num_images: int | None = None
@@ -182,7 +185,7 @@ class LikelihoodOptions(RuntimeOptions, LabelledDataOptions):
     model: Positional[str]
     """A Hub id or a folder."""
     dataset_name: str
-    """A folder of images or of Parquet files, or a Hub data set."""
+    """A folder, an archive or a file of images, or a Hub data set."""
     num_images: int | None = None
     """Use a random subset of the images."""
     num_timesteps: int | None = 32
@@ -243,8 +246,9 @@ class TrainOptions(LoopOptions):
     """Train a UNet2DModel as a DDPM, from scratch or from a checkpoint."""
 
     dataset_name: str
-    """A folder of images or of Parquet files, or a Hub data set."""
+    """A folder, an archive or a file of images, or a Hub data set."""
     max_train_steps: int = 10_000
+    """Raise it to go on from a finished run."""
     model: str | None = None
     """A checkpoint to start from, whose architecture and noise schedule are kept."""
     model_size: Literal["tiny", "small", "base"] = "small"
@@ -287,6 +291,14 @@ class PushOptions(Options):
     private: bool = False
 
 
+@dataclass
+class DoctorOptions(Options):
+    """Check each fast path against plain float32 on this machine, with random weights and no network."""
+
+    device: str | None = None
+    """By default CUDA, then MPS, then the CPU."""
+
+
 P = ParamSpec("P")
 Declared = TypeVar("Declared", bound=Options)
 Result = TypeVar("Result")
@@ -301,7 +313,11 @@ def job(declared: Callable[P, Declared]) -> Callable[[Callable[[Declared], Resul
         def call(*args: P.args, **keywords: P.kwargs) -> Result:
             options = declared(*args, **keywords)
             options.check()
-            return run(options)
+            import torch
+
+            # Building a network draws from the global generator, which is the caller's.
+            with torch.random.fork_rng(devices=[]):
+                return run(options)
 
         return call
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,25 +12,26 @@ from PIL import Image
 from torch import Tensor
 
 from ddim_ext import checks
+from ddim_ext.calibration.binding import require_bound
 from ddim_ext.calibration.scheduler import CalibratedScheduler
 from ddim_ext.core.clipping import clipped_share
-from ddim_ext.core.denoiser import denoiser_of
+from ddim_ext.core.denoiser import NetworkCall, denoiser_of
 from ddim_ext.core.noise import draw_noise, generators_for, shared_generators, slerp
 from ddim_ext.core.plans import Plan, Step
 from ddim_ext.core.tensors import working_dtype
 from ddim_ext.io import pixels
-from ddim_ext.models.checkpoints import HUB_KEYWORDS, Checkpoint
+from ddim_ext.models.checkpoints import HUB_KEYWORDS, SCHEDULER_FILE, Checkpoint, read_json
+from ddim_ext.models.classes import Classes
 from ddim_ext.models.codecs import PixelCodec
-from ddim_ext.models.identity import HALF_DTYPES, fingerprint
 from ddim_ext.models.sampling import Generators, run_plan
-from ddim_ext.models.unets import image_shape, label_conditions, labels_in_turn
+from ddim_ext.models.unets import image_shape, label_conditions, rows_in_turn
 from ddim_ext.runtime.network import Network
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.steps import has_plan, step_count
 from ddim_ext.schedulers.stock import nearest_stock_pipeline, run_scheduler, to_oneself
-from ddim_ext.specs import saved_scheduler
+from ddim_ext.specs import model_config_of, scheduler_in
 
-Labels = int | Sequence[int] | Tensor | None
+Labels = int | str | Sequence[int | str] | Tensor | None
 Images = Image.Image | Sequence[Image.Image] | Tensor
 StepCallback = Callable[["GeneralizedDDIMPipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
 
@@ -71,14 +72,21 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         hub_options = {key: options.pop(key) for key in HUB_KEYWORDS if key in options}
         checkpoint = Checkpoint(pretrained_model_name_or_path, **hub_options)
         if scheduler is None:
-            scheduler = saved_scheduler(checkpoint.scheduler_config())
-        pipeline = cls(checkpoint.weights_source().load_unet(**options) if unet is None else unet, scheduler)
-        pipeline.register_to_config(_name_or_path=checkpoint.name)
+            config = model_config_of(checkpoint) if unet is None else checkpoint.model_config()
+            scheduler = scheduler_in(checkpoint, config)
+        source = checkpoint.weights_source if unet is None else checkpoint
+        pipeline = cls(source.load_unet(**options) if unet is None else unet, scheduler)
+        pipeline.register_to_config(_name_or_path=source.name)
         pipeline.precision = precision
         return pipeline
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         """Save with stock class names only. Plain diffusers loads the nearest stock scheduler, and we ours."""
+        added = Path(save_directory, SCHEDULER_FILE)
+        if isinstance(self.scheduler, CalibratedScheduler) and added.is_file():
+            own = self.scheduler.config.calibrations
+            if read_json(added).get("calibrations", own) != own:
+                raise ValueError(f"{added} is another calibration, which would load in place of this one; move it")
         nearest_stock_pipeline(self.unet, self.scheduler).save_pretrained(str(save_directory), *args, **options)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,6 +114,11 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     def num_classes(self) -> int | None:
         return getattr(self.unet.config, "num_class_embeds", None)
 
+    @property
+    def classes(self) -> Classes | None:
+        """A conditional model's class `numbers`, and their `names` if it has them."""
+        return Classes.of_model(self.unet.config)
+
     @torch.no_grad()
     def __call__(
         self,
@@ -125,7 +138,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             num_inference_steps: by default the scheduler's own count if it has one, or else 20.
             generator: one for the batch, or a list with one for each image.
             latents: unit Gaussian noise to start from, or the result of `invert`.
-            class_labels: one label, or one for each image.
+            class_labels: one class, or one for each image, by number or by name.
             output_type: `pil`; `pt` or `np` for floats in [0, 1]; `latent` for the unclamped last state.
             callback_on_step_end: called as `(pipe, index, timestep, {"latents": state})`. It may return
                 that dictionary with other latents.
@@ -151,15 +164,21 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             changes = callback_on_step_end(self, index, scheduler.timesteps[index], {"latents": state})
             return changes.get("latents", state) if changes else state
 
+        def after_plan_step(index: int, step: Step) -> Tensor:
+            return after_step(index, step.state)
+
         callback = None if callback_on_step_end is None else after_step
         start, labels = self._checked_start(latents, class_labels)
+        # A callback may change the network between two steps.
+        call: NetworkCall = network if callback is None else lambda *given, **named: self.network(*given, **named)
         if has_plan(scheduler):
             scheduler.set_timesteps(steps)  # for callbacks to read
-            samples = self._run(network, scheduler.make_plan(steps), start, labels, generator, callback)
+            plan, follow = scheduler.make_plan(steps), None if callback is None else after_plan_step
+            samples = run_plan(call, plan, start, device, labels, generator, follow, self.progress_bar)
         else:
             with to_oneself(scheduler) as scheduler:
                 inputs = start.to(device), label_conditions(labels), generator
-                samples = run_scheduler(network, scheduler, steps, *inputs, callback, self.progress_bar)
+                samples = run_scheduler(call, scheduler, steps, *inputs, callback, self.progress_bar)
         self._offload(network)
         images = samples if output_type == "latent" else self._format(self.to_images(samples), output_type)
         return ImagePipelineOutput(images=images) if return_dict else (images,)
@@ -172,7 +191,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         """
         start, labels = self._checked_start(self.to_samples(self._as_batch(images)), class_labels)
         plan, network = self.inverse_plan(num_inference_steps), self.checked_network()
-        latents = self._run(network, plan, start, labels)
+        latents = run_plan(network, plan, start, self._device_of(network), labels, progress=self.progress_bar)
         self._offload(network)
         return latents
 
@@ -193,7 +212,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         end: Image.Image | Tensor | int,
         num_frames: int = 8,
         num_inference_steps: int | None = None,
-        class_labels: int | None = None,
+        class_labels: int | str | None = None,
         output_type: str = "pil",
     ) -> Any:
         """Frames along the arc between two latents, ends included. Each end is an image or a seed."""
@@ -207,7 +226,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         end: Image.Image | Tensor | int,
         num_frames: int,
         num_inference_steps: int | None = None,
-        class_labels: int | None = None,
+        class_labels: int | str | None = None,
     ) -> Tensor:
         """The latents of `interpolate`'s frames. A seed stands for the first image of `ddim-ext sample --seed`."""
         checks.whole_number("num_frames", num_frames, 2)
@@ -246,21 +265,6 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         _check_size(self.unet, start.shape)
         return start.to(working_dtype(start)), self.checked_labels(class_labels, len(start))
 
-    def _run(
-        self,
-        network: Network,
-        plan: Plan,
-        start: Tensor,
-        labels: Tensor | None,
-        generator: Generators = None,
-        callback: Callable[[int, Tensor], Tensor] | None = None,
-    ) -> Tensor:
-        def after_step(index: int, step: Step) -> Tensor | None:
-            return callback and callback(index, step.state)
-
-        device = self._device_of(network)
-        return run_plan(network, plan, start, device, labels, generator, callback and after_step, self.progress_bar)
-
     @torch.no_grad()
     def needs_clipping(self, plan: Plan) -> bool:
         """Whether `plan` will find this network weak, and clip most samples. It may cost one call on a few noises."""
@@ -271,7 +275,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         def probe() -> bool:
             device, indices = self._device_of(network), range(_PROBED_NOISES)
             noise = draw_noise(generators_for(0, indices, "probe"), self.image_shape).to(device) * plan.noise_scale
-            call, labels = plan.calls_on(device)[0], labels_in_turn(indices, self.num_classes)
+            call, labels = plan.calls_on(device)[0], rows_in_turn(indices, self.num_classes)
             clean = denoiser_of(network)(noise, call, label_conditions(labels)).clean
             return clipped_share(plan.clipping.bound_for(clean, call)) > 0.5
 
@@ -279,26 +283,23 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
 
     def checked_network(self) -> Network:
         """Refuses a calibration that was fitted to other weights, which would give poor images without a sign."""
-        network, scheduler = self.network, self.scheduler
-        if isinstance(scheduler, CalibratedScheduler) and (fitted_to := scheduler.config.fingerprints):
-            own = (network.fact(dtype, partial(fingerprint, network.model, dtype)) for dtype in HALF_DTYPES)
-            if not any(each in fitted_to for each in own):
-                raise ValueError("this scheduler was calibrated for other weights; run calibrate on this model")
+        network = self.network
+        if isinstance(self.scheduler, CalibratedScheduler):
+            require_bound(self.scheduler.config, network.model, network.fact)
         return network
 
     def checked_labels(self, class_labels: Labels, count: int) -> Tensor | None:
-        """One label for each of `count` images."""
+        """What the network takes as the label of each of `count` images."""
+        classes = self.classes
         if class_labels is None:
-            if self.num_classes:
-                raise ValueError(f"this model needs class_labels, from 0 to {self.num_classes - 1}")
+            if classes:
+                raise ValueError(f"this model needs class_labels: {classes}")
             return None
         if isinstance(self.unet, UNet2DModel) and self.unet.class_embedding is None:
             raise ValueError("this model is not class-conditional, so it takes no class label")
-        labels = torch.atleast_1d(torch.as_tensor(class_labels))
+        labels = classes.rows_of(class_labels) if classes else torch.atleast_1d(torch.as_tensor(class_labels))
         if len(labels) not in (1, count):
             raise ValueError(f"got {len(labels)} class labels for {count} images")
-        if self.num_classes and (labels.is_floating_point() or labels.min() < 0 or labels.max() >= self.num_classes):
-            raise ValueError(f"class labels must be whole numbers from 0 to {self.num_classes - 1}")
         return labels.expand(count, *labels.shape[1:])
 
     def _as_batch(self, images: Images) -> Tensor:
@@ -323,7 +324,8 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
 
 
 def _length(batch: Any) -> int | None:
-    return len(batch) if isinstance(batch, Sequence) or getattr(batch, "shape", None) else None
+    is_many = (isinstance(batch, Sequence) and not isinstance(batch, str)) or getattr(batch, "shape", None)
+    return len(batch) if is_many else None
 
 
 def _check_size(unet: Any, shape: Sequence[int]) -> None:

@@ -9,40 +9,48 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ddim_ext.calibration.scheduler import CalibratedScheduler
 from ddim_ext.core.metrics import require_converged
 from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.core.solvers import LAST_KNEE
 from ddim_ext.io.storage import Stored, cached_tensors
 from ddim_ext.models.checkpoints import Checkpoint
-from ddim_ext.models.identity import fingerprint
-from ddim_ext.models.unets import labels_in_turn
+from ddim_ext.models.identity import model_identity
 from ddim_ext.options import RuntimeOptions, SamplerOptions
 from ddim_ext.pipeline import GeneralizedDDIMPipeline
 from ddim_ext.runtime.devices import default_batch_size, in_fitting_batches
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.schedulers.base import BaseScheduler
+from ddim_ext.schedulers.config import is_a_students
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 from ddim_ext.schedulers.steps import call_count, step_count
-from ddim_ext.specs import named_scheduler, saved_scheduler
+from ddim_ext.specs import checkpoint_named, model_config_of, named_scheduler, saved_scheduler, scheduler_in
 
 Result = TypeVar("Result")
 
 CONVERGED_STEPS = 100
+_CHECK_FILE = "converged-check.safetensors"
 _CHECKED_IMAGES = 4
+_UNRECORDED = {"bounded_data", "network"}  # the solver's settings and the model's identity stand for these
 
 
 class Sampler:
     def __init__(self, model: str, options: RuntimeOptions, device: torch.device) -> None:
-        self.checkpoint = Checkpoint(model)
-        self.model_config = self.checkpoint.scheduler_config()
-        self.seed = options.seed
         sampling = options if isinstance(options, SamplerOptions) else SamplerOptions()
-        scheduler = self.scheduler_named(sampling.scheduler, sampling.eta)
+        self.checkpoint, named = Checkpoint(model), checkpoint_named(sampling.scheduler)
+        if named and named.has_weights and is_a_students(named.scheduler_config()):
+            self.checkpoint = named  # a student's scheduler is nothing without its weights
+        self.model_config, self.seed = model_config_of(self.checkpoint), options.seed
+        if sampling is options:
+            scheduler = self.scheduler_named(sampling.scheduler, sampling.eta)
+        elif isinstance(scheduler := saved_scheduler(self.model_config), CalibratedScheduler):
+            scheduler = self.scheduler_named("ode")  # the job chooses its own, and the calibration may be stale
         self.steps = step_count(scheduler, sampling.num_inference_steps)
-        self.class_label = sampling.class_label
 
-        unet = self.checkpoint.weights_source().load_unet()
+        unet = self.checkpoint.weights_source.load_unet()
         self.pipe = quiet_pipeline(unet, scheduler, options.precision).to(device)
+        self.classes, asked = self.pipe.classes, sampling.class_label
+        self.class_label: Any = self.classes.number_of(str(asked)) if self.classes and asked is not None else asked
         self.pipe.checked_labels(self.labels([0]), 1)
         self.batch_size = options.batch_size or default_batch_size(device, self.pipe.image_shape)
         self.use(scheduler, self.steps)
@@ -50,7 +58,9 @@ class Sampler:
     def scheduler_named(self, spec: str | None, eta: float | None = None) -> Any:
         if eta is not None:
             return named_scheduler(spec or "ddim", self.model_config, eta=eta)
-        return saved_scheduler(self.model_config) if spec is None else named_scheduler(spec, self.model_config)
+        if spec is None:
+            return scheduler_in(self.checkpoint, self.model_config)
+        return named_scheduler(spec, self.model_config)
 
     def use(self, scheduler: Any, steps: int) -> None:
         self.pipe.scheduler, self.steps = scheduler, step_count(scheduler, steps)
@@ -67,16 +77,17 @@ class Sampler:
     def model_settings(self) -> dict[str, Any]:
         """What decides the images, apart from the scheduler."""
         precision = str(self.pipe.network.dtype).removeprefix("torch.")
-        shape = self.pipe.image_shape
-        return {"weights": fingerprint(self.pipe.unet), "shape": shape, "seed": self.seed, "precision": precision}
+        return self.identity | {"shape": self.pipe.image_shape, "seed": self.seed, "precision": precision}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        schedule = saved_scheduler(self.model_config).model_options
+        return self.pipe.network.fact("identity", lambda: model_identity(self.pipe.unet, schedule))
 
     def sampler_settings(self) -> dict[str, Any]:
         scheduler = self.pipe.scheduler
         is_ours = isinstance(scheduler, BaseScheduler)
-        # The effect of `bounded_data` is among the solver's settings.
-        names = (
-            scheduler.options.keys() - {"bounded_data"} if is_ours else inspect.signature(type(scheduler)).parameters
-        )
+        names = scheduler.options.keys() - _UNRECORDED if is_ours else inspect.signature(type(scheduler)).parameters
         return {
             "scheduler": type(scheduler).__name__,
             "num_inference_steps": self.steps,
@@ -103,10 +114,11 @@ class Sampler:
             settings["clipping"] = True
         return settings
 
-    def labels(self, indices: Sequence[int]) -> Tensor | None:
+    def labels(self, indices: Sequence[int]) -> list[int] | None:
+        """Each image's class number."""
         if self.class_label is not None:
-            return torch.full((len(indices),), self.class_label)
-        return labels_in_turn(indices, self.pipe.num_classes)
+            return [self.class_label] * len(indices)
+        return self.classes.in_turn(indices) if self.classes else None
 
     def in_batches(
         self, indices: Sequence[int], work: Callable[[Sequence[int]], Result], calls: int
@@ -155,12 +167,21 @@ class Sampler:
                 accurate = self.variant(self.pipe.unet, solver, steps, precision="fp32")
                 return {"images": accurate.gathered(processes, count, purpose)}, {}
 
-            return cached_tensors(folder / f"{name}.safetensors", processes, solve)[0]["images"]
+            return cached_tensors(folder / name, processes, solve)[0]["images"]
 
-        images = solved("converged", steps, count)
+        is_unconfirmed = (folder / "converged.safetensors").exists() and not (folder / _CHECK_FILE).exists()
+        images = solved("converged.safetensors", steps, count)
         if not solver.distilled_steps:
             coarse_steps = min(CONVERGED_STEPS // 5, max(1, 3 * steps // 4))
-            require_converged(images, solved("converged-check", coarse_steps, min(count, _CHECKED_IMAGES)))
+            try:
+                require_converged(images, solved(_CHECK_FILE, coarse_steps, min(count, _CHECKED_IMAGES)))
+            except ValueError as error:
+                if not is_unconfirmed:
+                    raise
+                (folder / _CHECK_FILE).unlink(missing_ok=True)
+                raise ValueError(
+                    f"this model does not give the converged images in {folder}; start a new folder"
+                ) from error
         return images
 
 

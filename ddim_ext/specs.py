@@ -15,7 +15,7 @@ from ddim_ext.core.families import Family, family_of
 from ddim_ext.core.families.ddpm import DDPM
 from ddim_ext.models.checkpoints import Checkpoint
 from ddim_ext.schedulers.base import BaseScheduler
-from ddim_ext.schedulers.config import record_of, stock_class
+from ddim_ext.schedulers.config import is_a_students, record_of, stock_class
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 from ddim_ext.schedulers.stock import accepted_by, stock_model_options
@@ -44,6 +44,33 @@ def saved_scheduler(config: Mapping[str, Any]) -> BaseScheduler:
     return ours.from_config(config) if says_if_bounded else _for_pixels(ours, config)
 
 
+def model_config_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The scheduler config that describes a checkpoint's model. A calibration's copy yields to a corrected original."""
+    config, base = checkpoint.model_config(), checkpoint.weights_source
+    if base is not checkpoint and base.is_local and not is_same_schedule(config, base.model_config()):
+        return base.model_config()
+    return config
+
+
+def scheduler_in(checkpoint: Checkpoint, model_config: Mapping[str, Any]) -> BaseScheduler:
+    """The scheduler that a checkpoint samples with, once it is known to suit this model."""
+    config = checkpoint.scheduler_config()
+    if is_a_students(config) and not is_a_students(model_config):
+        raise ValueError(f"the scheduler in {checkpoint.name} is a distilled student's, and needs that one's weights")
+    if config != model_config and not is_same_schedule(config, model_config):
+        raise ValueError(
+            f"the scheduler in {checkpoint.name} was made for a model with another noise schedule or prediction_type"
+        )
+    return saved_scheduler(config)
+
+
+def checkpoint_named(spec: str | None) -> Checkpoint | None:
+    """The folder or Hub id that a scheduler's name stands for, if it is one."""
+    name = str(spec).partition(":")[0]
+    is_place = spec is not None and name not in _SHORT_NAMES and ("/" in name or Path(spec).is_dir())
+    return Checkpoint(str(spec)) if is_place else None
+
+
 def _for_pixels(ours: type[BaseScheduler], config: Mapping[str, Any], **options: Any) -> BaseScheduler:
     """Pixels are bounded, whatever the config says of clipping."""
     options.setdefault("bounded_data", None if options.get("clip_sample") is False else True)
@@ -53,10 +80,8 @@ def _for_pixels(ours: type[BaseScheduler], config: Mapping[str, Any], **options:
 def named_scheduler(spec: str, config: Mapping[str, Any], **overrides: Any) -> Any:
     """Build `NAME[:option=value,...]` for the model that `config` describes, or load a folder's or Hub id's."""
     name, _, listed = str(spec).partition(":")
-    if name not in _SHORT_NAMES and ("/" in name or Path(spec).is_dir()):
-        saved = saved_scheduler(Checkpoint(spec).scheduler_config())
-        if not _has_same_levels(saved.family, saved_scheduler(config).family):
-            raise ValueError(f"the scheduler in {spec} was made for a model with another noise schedule")
+    if checkpoint := checkpoint_named(spec):
+        saved = scheduler_in(checkpoint, config)
         return saved.from_config(saved.config, **overrides)
     options = dict(_parse_option(item) for item in listed.split(",") if item) | overrides
     if name in _SHORT_NAMES:
@@ -97,9 +122,10 @@ def _require_family(name: str, stock: Any, family: Family) -> None:
         raise ValueError(f"{name} cannot sample {family.name} models: it does not take {needs}; use ode, heun or euler")
 
 
-def _has_same_levels(first: Family, second: Family) -> bool:
+def is_same_schedule(*configs: Mapping[str, Any]) -> bool:
+    first, second = (saved_scheduler(config).family for config in configs)
     if isinstance(first, DDPM) and isinstance(second, DDPM):
-        return first.betas.float().equal(second.betas.float())
+        return first.prediction_type == second.prediction_type and first.betas.float().equal(second.betas.float())
     return first.options == second.options
 
 

@@ -11,7 +11,11 @@ from unittest import mock
 import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler
+from fake_gpu import Recorder
 from helpers import random_images, tiny_unet
+
+from ddim_ext.runtime import compiling, fallback, graphs
+from ddim_ext.training import loop
 
 
 def pytest_runtest_setup(item):
@@ -22,6 +26,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def unwarned():
+    fallback.causes.clear()
 
 
 @pytest.fixture(scope="session")
@@ -79,3 +88,38 @@ def inception_weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("inception") / "weights.pth"
     torch.save(network.state_dict(), path)
     return path
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Turns graphs on for the CPU and the meta device, and lists them."""
+    made, capture = [], graphs.Graphs._capture
+
+    def record(self, work):
+        if self._device.type == "cuda":
+            graph, output = capture(self, work)
+        else:
+            with torch.inference_mode(), Recorder() as graph:  # which shows it composite operators whole
+                output = work()
+        made.append(graph)
+        return graph, output
+
+    monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("cuda", "cpu", "meta"))
+    monkeypatch.setattr(graphs.Graphs, "_capture", record)
+    return made
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Makes every job long enough to compile, allows no graph break, and lists what was compiled."""
+    traced, compile_model = [], torch.compile
+    torch.compiler.reset()
+
+    def backend(graph, _):
+        traced.append(graph)
+        return graph
+
+    monkeypatch.setattr(compiling, "_BREAK_EVEN", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(loop, "_COMPILED_ON", ("cpu", "cuda"))
+    monkeypatch.setattr(torch, "compile", lambda model, **_: compile_model(model, fullgraph=True, backend=backend))
+    return traced

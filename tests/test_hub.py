@@ -6,8 +6,9 @@ import socket
 
 import pytest
 import torch
-from helpers import generator, python
+from helpers import ROOT, generator, python
 from huggingface_hub import ModelCard
+from layouts import table, write
 from loopback_hub import LoopbackHub
 
 import ddim_ext
@@ -24,7 +25,7 @@ def images(pipe):
     return pipe(num_inference_steps=3, generator=torch.Generator().manual_seed(0), output_type="pt").images
 
 def described(pipe):
-    return {k: v for k, v in pipe.scheduler.config.items() if k == "_class_name" or k[0] != "_"}, images(pipe).tolist()
+    return {type(pipe.scheduler).__name__: getattr(pipe.scheduler, "options", None)}, images(pipe).tolist()
 """
 
 
@@ -135,9 +136,12 @@ def test_a_hub_that_refuses_gets_one_line(machine, checkpoint):
         "sample|nobody/nothing",
         *(f"sample|status/{code}" for code in (401, 429, 500)),
         f"push|{checkpoint}|me/x",
+        "sample|gated/model",
     ]
     errors = machine(ERRORS, *commands, HF_TOKEN="hf_wrong")
-    for error, cause in zip(errors, ["neither a folder nor a model", "status/401", "429", "500", "401"], strict=True):
+    for error, cause in zip(
+        errors, ["neither a folder nor a model", "status/401", "429", "500", "401", "is gated"], strict=True
+    ):
         assert cause in error and "\n" not in error
 
 
@@ -147,6 +151,97 @@ def test_no_network_gets_one_line(machine, checkpoint):
         endpoint = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
         pull, push = machine(ERRORS, "sample|some/model", f"push|{checkpoint}|me/x", HF_ENDPOINT=endpoint)
     assert "the Hub did not provide it" in pull and "cannot reach the Hub" in push
+
+
+PUSHING = """
+import json, os, re, shutil, sys
+from pathlib import Path
+from ddim_ext import CalibratedScheduler, push
+
+def loaded(name):
+    return described(GeneralizedDDIMPipeline.from_pretrained(name, force_download=True))
+
+def refusal(*arguments):
+    try:
+        push(*arguments)
+    except ValueError as error:
+        return str(error)
+
+shutil.copytree(sys.argv[1], "local/model")
+stock = diffusers.DDPMPipeline.from_pretrained("local/model")
+Path("elsewhere").mkdir()
+os.chdir("elsewhere")
+stock.scheduler = calibration = ddim_ext.calibrate(stock, 3, max_network_calls=1000)
+assert calibration.config.base_model is None
+os.chdir("..")
+expected = described(GeneralizedDDIMPipeline(stock.unet, calibration))[1]
+stock.unet.save_pretrained("flat")
+shutil.copytree("local/model", "nested")
+for name in ("flat", "nested", "alone"):
+    calibration.save_pretrained(name)
+Path("local/model/README.md").write_text("The model's own card")
+push("local/model", "both/joined")
+for name, repo in (("flat", "both/flat"), ("nested", "both/nested"), ("alone", "both/joined")):
+    push(name, repo)
+    assert loaded(repo)[1] == expected and (name == "alone" or loaded(name)[1] == expected)
+push("local/model", "both/nested")
+assert loaded("both/nested")[1] == loaded("local/model")[1] != expected
+
+ddim_ext.cli.main(["calibrate", "local/model", "--num_inference_steps", "3", "--max_network_calls", "1000"])
+push("calibration", "both/scheduler")
+card = Path(__import__("huggingface_hub").hf_hub_download("both/scheduler", "README.md")).read_text()
+exec(re.search("```python(.*?)```", card, re.DOTALL)[1])
+assert scheduler.step_counts == [3]
+
+stock.unet.conv_in.weight.data.neg_()
+stock.unet.save_pretrained("flat")
+stock.scheduler = diffusers.DDPMScheduler(beta_end=0.005)
+stock.save_pretrained("other")
+push("other", "both/other")
+CalibratedScheduler.from_config(calibration.config, base_model="no/model").save_pretrained("lost")
+print(json.dumps([refusal("flat", "both/refused"), refusal("alone", "both/other"), refusal("lost", "both/refused")]))
+"""
+
+
+def test_what_a_folder_holds_is_what_is_pushed_and_loads(machine, hub, checkpoint):
+    refusals = machine(SCHEDULERS + "import ddim_ext.cli" + PUSHING, checkpoint)
+    assert all(cause in found for found, cause in zip(refusals, ["other weights"] * 2 + ["base_model"], strict=True))
+    assert "both/refused" not in hub.repos and "scheduler_config.json" not in hub.repos["both/other"]
+    assert hub.repos["both/joined"]["README.md"] == b"The model's own card"
+    assert not any(b"local/" in content for content in hub.repos["both/scheduler"].values())
+
+
+READING = """
+import json, datasets, huggingface_hub
+from layouts import read
+datasets.config.USE_PARQUET_EXPORT = False  # which asks another server
+def result(name, **options):
+    try:
+        return read(name, **options)
+    except ValueError as error:
+        return str(error)
+found = [result("data/tables", split="test", dataset_config_name="b"), result("data/tables")]
+found += [result("data/zips", split="test"), result("data/zips", split="dev"), result("data/script")]
+datasets.config.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE = True
+found += [result("data/tables", split="test", dataset_config_name="b"), result("data/zips", split="test")]
+print(json.dumps(found))
+"""
+
+
+def test_a_hub_data_set_gives_one_split_and_downloads_no_other(machine, hub, tmp_path):
+    card = "---\nconfigs:\n- {config_name: a, data_dir: a}\n- {config_name: b, data_dir: b}\n---\n"
+    names = ["a/train", "b/train", "b/test"]
+    for name, files in {
+        "tables": {"README.md": card} | {f"{each}.parquet": table([number]) for number, each in enumerate(names)},
+        "zips": {"train.zip": {"1.png": 1}, "test.zip": {"2.png": 2, "3.png": 3}},
+        "script": {"script.py": "raise SystemExit"},
+    }.items():
+        root = write(tmp_path / name, files)
+        hub.repos[f"data/{name}"] = {each: (root / each).read_bytes() for each in files}
+    found = machine(READING, PYTHONPATH=str(ROOT / "tests"), HF_UPDATE_DOWNLOAD_COUNTS="0")
+    assert [found[0], found[2]] == found[5:] == [[2], [2, 3]]
+    assert "dataset_config_name" in found[1] and "no split 'dev'" in found[3] and "by a script" in found[4]
+    assert not {"b/train.parquet", "train.zip"} & {*hub.downloads}
 
 
 def test_a_card_gives_the_licence_and_keeps_names_as_text(checkpoint, tmp_path):

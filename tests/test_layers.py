@@ -14,7 +14,7 @@ LAYERS = [
     ["runtime"],
     ["models"],
     ["io", "schedulers"],
-    ["calibration"],
+    ["calibration", "data"],
     ["specs"],
     ["pipeline", "hub"],
     ["sampler"],

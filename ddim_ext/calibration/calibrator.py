@@ -9,12 +9,12 @@ import torch
 from tqdm.auto import tqdm
 
 from ddim_ext import checks
+from ddim_ext.calibration.binding import binding_to
 from ddim_ext.calibration.budget import Calibration
 from ddim_ext.calibration.hosts import FunctionHost, Host, host_of_pipeline
 from ddim_ext.calibration.probe import Probe
 from ddim_ext.calibration.scheduler import CalibratedScheduler, check_shape
 from ddim_ext.models.checkpoints import is_hub_id
-from ddim_ext.models.identity import HALF_DTYPES, fingerprint
 from ddim_ext.options import DEFAULT_CALIBRATION_CALLS, MAX_CALIBRATED_STEPS
 from ddim_ext.schedulers.config import config_of, is_a_students
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
@@ -69,12 +69,18 @@ def calibrate_pipeline(
     pipe: Any, counts: list[int], budget: int, seed: int, keywords: Mapping[str, Any], answers: Path | None = None
 ) -> CalibratedScheduler:
     """`calibrate`, which goes on from the network's `answers` in that folder, and adds to them."""
-    ode, source = _default_solver(pipe.scheduler, counts, budget), str(pipe.config.get("_name_or_path") or "")
+    ode = _default_solver(pipe.scheduler, counts, budget)
     quiet = getattr(pipe, "_progress_bar_config", {}).get("disable", False)
     with torch.no_grad():
         host = host_of_pipeline(pipe, ode, keywords)
-    base_model = source if is_hub_id(source) else None
-    return _fit(host, ode, counts, budget, seed, pipe.scheduler.config, base_model, quiet, answers)
+    return _fit(host, ode, counts, budget, seed, pipe.scheduler.config, _hub_id_of(pipe, host.model), quiet, answers)
+
+
+def _hub_id_of(pipe: Any, network: Any) -> str | None:
+    """A relative path can look like a Hub id, so only a network that was read from the Hub's cache has one."""
+    name = str(pipe.config.get("_name_or_path") or "")
+    read_from = Path(getattr(getattr(network, "config", None), "_name_or_path", None) or "")
+    return name if is_hub_id(name) and f"models--{name.replace('/', '--')}" in read_from.parts else None
 
 
 def _default_solver(scheduler: Any, counts: list[int], budget: int) -> ProbabilityFlowScheduler:
@@ -102,6 +108,7 @@ def _fit(
     answers: Path | None = None,
 ) -> CalibratedScheduler:
     check_shape(host.shape)
+    binding = binding_to(host.model)
     with tqdm(desc="calibrating", total=budget, unit="call", disable=quiet, mininterval=1) as bar:
         run = Calibration(Probe(host, bar.update, answers), ode, sorted(set(counts)), budget, seed)
         calibrations = run.fit_all()
@@ -109,10 +116,9 @@ def _fit(
     fitted = CalibratedScheduler(
         calibrations=calibrations,
         sample_shape=host.shape,
-        fingerprints=[] if host.model is None else [fingerprint(host.model, dtype) for dtype in HALF_DTYPES],
         base_model=base_model,
         clip_sample=run.clips,
-        **ode.model_options,
+        **binding | ode.model_options,
     )
     fitted.record_origin(config)
     for row in () if quiet else fitted.report:

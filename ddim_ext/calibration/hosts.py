@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ddim_ext import checks
+from ddim_ext.calibration.binding import network_of
 from ddim_ext.core.families import Family
 from ddim_ext.core.plans import Step
+from ddim_ext.models.classes import Classes
 from ddim_ext.models.unets import image_shape, label_conditions
-from ddim_ext.runtime.devices import default_batch_size
+from ddim_ext.runtime.devices import default_batch_size, in_fitting_batches
 from ddim_ext.runtime.network import Network
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.runs import Choice
@@ -73,8 +75,8 @@ class FunctionHost(Host):
         self._device = device or example.device
         self._input_dtype = weights[0].dtype if weights and not isinstance(network, Network) else torch.float32
         self.dtype = network.dtype if isinstance(network, Network) else self._input_dtype
-        self._batch_size = max(1, _VALUES_IN_A_BATCH // torch.Size(shape).numel()) if batch_size is None else batch_size
-        checks.whole_number("batch_size", self._batch_size, 1)
+        self.batch_size = max(1, _VALUES_IN_A_BATCH // torch.Size(shape).numel()) if batch_size is None else batch_size
+        checks.whole_number("batch_size", self.batch_size, 1)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -90,8 +92,12 @@ class FunctionHost(Host):
 
     def ask(self, samples: Tensor, timestep: Tensor, indices: range) -> Tensor:
         rows = self._order[torch.tensor(indices) % len(self._order)]
-        batches = zip(samples.split(self._batch_size), rows.split(self._batch_size), strict=True)
-        return torch.cat([self._ask_batch(batch, timestep, chosen) for batch, chosen in batches])
+
+        def ask(places: Sequence[int]) -> Tensor:
+            batch = slice(places[0], places[-1] + 1)
+            return self._ask_batch(samples[batch], timestep, rows[batch])
+
+        return torch.cat([output for _, output in in_fitting_batches(range(len(samples)), ask, self)])
 
     def _ask_batch(self, samples: Tensor, timestep: Tensor, rows: Tensor) -> Tensor:
         conditions = self._conditions | {
@@ -162,8 +168,7 @@ class PipelineHost(Host):
         self._pipe = copy.copy(pipe)
         self._pipe.scheduler = self._relay
         self._pipe.set_progress_bar_config(disable=True)
-        networks = [getattr(pipe, name, None) for name in ("unet", "transformer")]
-        self.model = next((each for each in networks if each is not None), None)
+        self.model = network_of(pipe)
         self.dtype = getattr(self.model, "dtype", torch.float32)
 
         self._run([], scheduler.timesteps[0])
@@ -207,11 +212,11 @@ def host_of_pipeline(pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str,
     if unknown := keywords.keys() - {"batch_size", "class_labels"}:
         raise ValueError(f"calibrating a {type(pipe).__name__} takes no {', '.join(sorted(unknown))}")
     network = pipe.network if is_ours else Network(pipe.unet, num_timesteps=len(scheduler))
-    shape, classes = image_shape(pipe.unet.config), getattr(pipe.unet.config, "num_class_embeds", None)
-    labels = torch.arange(classes) if classes else None
+    shape, classes = image_shape(pipe.unet.config), Classes.of_model(pipe.unet.config)
+    labels = torch.arange(len(classes)) if classes else None
     if (given := keywords.get("class_labels")) is not None:
-        labels = torch.atleast_1d(torch.as_tensor(given))
-        labels = pipe.checked_labels(labels, len(labels)) if is_ours else labels
+        labels = classes.rows_of(given) if classes else torch.atleast_1d(torch.as_tensor(given))
+        labels = pipe.checked_labels(labels, len(labels)) if is_ours and not classes else labels
     device = network.device if network.is_tuned else pipe._execution_device
     batch_size = keywords.get("batch_size", default_batch_size(device, shape))
     return FunctionHost(network, shape, label_conditions(labels), batch_size, device)

@@ -7,9 +7,11 @@ from dataclasses import fields
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from ddim_ext import checks
+from ddim_ext.calibration import binding
 from ddim_ext.calibration.plan import CalibratedPlan
 from ddim_ext.calibration.update.basis import BANDS, MAX_CHANNELS, Basis, channels_and_sides
 from ddim_ext.calibration.update.detail import Detail
@@ -20,6 +22,7 @@ from ddim_ext.core.families.flow import Flow
 from ddim_ext.core.plans import Plan
 from ddim_ext.schedulers.base import Timestep, host_value
 from ddim_ext.schedulers.multistep import MultistepScheduler
+from ddim_ext.schedulers.runs import Choice
 
 _MAX_VALUES = 2**24
 _REPORTED = ("error", "ode_error", "stock_error", "stock_error_2x", "stock", "stock_2x")
@@ -66,7 +69,8 @@ class CalibratedScheduler(MultistepScheduler):
     Args:
         calibrations: for each step count, its `timesteps`, its packed `updates`, and its entries in `report`.
         sample_shape: the shape that it was fitted for.
-        fingerprints: identify the weights that it was fitted to.
+        fingerprints: identify the weights that it was fitted to. With none, it takes any network.
+        network: that network's options, its precision and the fingerprint of its weights' signs.
         base_model: the Hub id of those weights, if they have one.
         **options: the model and the clipping, as in `ConfiguredScheduler`.
     """
@@ -81,6 +85,7 @@ class CalibratedScheduler(MultistepScheduler):
         calibrations: Mapping[str, Mapping[str, Any]] | None = None,
         sample_shape: Sequence[int] = (),
         fingerprints: Sequence[str] = (),
+        network: Mapping[str, Any] | None = None,
         base_model: str | None = None,
         **options: Any,
     ) -> None:
@@ -91,13 +96,15 @@ class CalibratedScheduler(MultistepScheduler):
         ):
             raise ValueError("calibrations must be a mapping, and sample_shape and fingerprints must be lists")
         fitted = {"calibrations": dict(calibrations), "sample_shape": list(sample_shape)}
-        super().__init__(fitted | {"fingerprints": list(fingerprints), "base_model": base_model}, **options)
+        bound = {"fingerprints": list(fingerprints), "network": network, "base_model": base_model}
+        super().__init__(fitted | bound, **options)
 
     def _check_options(self, family: Family) -> None:
         super()._check_options(family)
         shape, self._fits = self.config.sample_shape, {}
         try:
             check_shape(shape)
+            binding.check_description(self.config.network)
             for steps, entry in self.config.calibrations.items():
                 colours, updates = _unpack_updates(entry["updates"], int(steps), shape)
                 grid = self._given_grid(family, int(steps), entry["timesteps"], None)
@@ -141,6 +148,13 @@ class CalibratedScheduler(MultistepScheduler):
     def _build_plan(self, family: Family, grid: Tensor, from_noise: bool) -> Plan:
         tuning = family.tuning(self.config.bounded_data)
         return CalibratedPlan(family, grid, self._clipping(), tuning, *self._fits[len(grid)][1:])
+
+    def _start(self, choice: Choice) -> None:
+        pipe = None if torch.compiler.is_compiling() else binding.calling_pipeline(self)
+        # Our own pipeline has checked already.
+        if not hasattr(pipe, "checked_network") and isinstance(network := binding.network_of(pipe), torch.nn.Module):
+            binding.require_bound(self.config, network)
+        super()._start(choice)
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         if begin_index:

@@ -9,11 +9,13 @@ from typing import Any
 from ddim_ext.calibration.calibrator import calibrate_pipeline
 from ddim_ext.calibration.scheduler import CalibratedScheduler
 from ddim_ext.io import cards, pixels, reports
-from ddim_ext.io.storage import run_folder, write_image, write_text
+from ddim_ext.io.runs import run_folder
+from ddim_ext.io.storage import write_image, write_text
 from ddim_ext.models.checkpoints import SCHEDULER_FILE
 from ddim_ext.options import CalibrateOptions, job
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.sampler import Sampler
+from ddim_ext.specs import is_same_schedule
 
 _PICTURES = 8
 
@@ -35,13 +37,12 @@ def write_calibration(options: CalibrateOptions) -> CalibrateResult:
     if processes.count > 1:
         raise ValueError("calibration runs in one process; start it without `accelerate launch`")
     sampler = Sampler(options.model, options, processes.device)
-    pipe, base = sampler.pipe, sampler.checkpoint.weights_source()
+    pipe, base = sampler.pipe, sampler.checkpoint.weights_source
     pipe.register_to_config(_name_or_path=base.name)
     counts = sorted(set(options.num_inference_steps))
     recipe = {"max_network_calls": options.max_network_calls, "seed": options.seed}
     settings = {"job": "calibrate", **sampler.model_settings(), **recipe, "num_inference_steps": counts}
-    source = {"model": str(base.folder.resolve()) if base.is_local else base.name}
-    with run_folder(options.output_dir, processes, settings, source) as folder:
+    with run_folder(options.output_dir, processes, settings, base.notes_for(Path(options.output_dir))) as folder:
         if not (folder / SCHEDULER_FILE).exists():
             pipe.set_progress_bar_config(disable=False)
             batch = {"batch_size": options.batch_size} if options.batch_size else {}
@@ -49,6 +50,8 @@ def write_calibration(options: CalibrateOptions) -> CalibrateResult:
             write_text(folder / SCHEDULER_FILE, fitted.to_json_string())
         shutil.rmtree(folder / "parts", ignore_errors=True)
         scheduler = CalibratedScheduler.from_pretrained(folder)
+        if not is_same_schedule(scheduler.config, sampler.model_config):
+            raise ValueError(f"{folder} holds a calibration for another noise schedule; start a new folder")
 
         ode, accurate_steps = sampler.accurate_solver(max(40, 4 * counts[-1]))
         rows = {f"ODE, {accurate_steps} calls": (ode, accurate_steps)}
@@ -63,7 +66,7 @@ def write_calibration(options: CalibrateOptions) -> CalibrateResult:
             title=f"Sampler calibrated to {cards.public_name(base.name)}",
             base=base,
             dataset=None,
-            usage=cards.usage_snippet(counts[0], bool(pipe.num_classes), plain=False),
+            usage=cards.usage_snippet(counts[0], pipe.classes, plain=False),
             recipe=recipe,
             figures=scheduler.report,
             method=(

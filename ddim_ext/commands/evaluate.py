@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ddim_ext.evaluation.scoring import Batches, Scorer, Scores, require_enough
+from ddim_ext.data.sources import open_each
+from ddim_ext.evaluation.scoring import Batches, Scorer, Scores, holds_statistics, require_enough
 from ddim_ext.io import pixels
-from ddim_ext.io.images import open_images
+from ddim_ext.io.runs import as_recorded
 from ddim_ext.models.checkpoints import Checkpoint
 from ddim_ext.options import EvaluateOptions, job
 from ddim_ext.runtime.processes import Processes
@@ -20,18 +21,20 @@ def evaluate(options: EvaluateOptions) -> Scores:
     """Score images, or a model's samples without keeping them, against reference images."""
     processes = Processes(options.device)
     if not _is_model(options.samples):
-        images = open_images(options.samples, options.image_column, options.split)
+        reference = [] if holds_statistics(options.reference) else [options.reference]
+        images, *real = open_each([options.samples, *reference], options)
         count = min(len(images), options.num_images or len(images))
         require_enough(options.samples, count)
         digest = images.survey().digest  # refuses a bad file before the long part
-        scorer = Scorer(options.reference, options, processes)
+        images.announce()
+        scorer = Scorer(real[0] if real else options.reference, options, processes)
         return scorer.score(scorer.source_of(images, count), count, digest)
 
     count = options.num_images or _DEFAULT_SAMPLES
     require_enough("The sample", count)
     sampler = Sampler(options.samples, options, processes.device)
     scorer = Scorer(options.reference, options, processes)
-    settings = sampler.model_settings() | sampler.sampler_settings()
+    settings = as_recorded(sampler.model_settings() | sampler.sampler_settings())
 
     def sample(indices: Sequence[int]) -> Batches:
         return ((batch, pixels.quantize(images)) for batch, images in sampler.images(indices))

@@ -9,9 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from ddim_ext.core.noise import shared_generators
+from ddim_ext.data.sources import open_images
 from ddim_ext.io import pixels
-from ddim_ext.io.images import open_images
-from ddim_ext.io.storage import run_folder, write_image
+from ddim_ext.io.runs import run_folder
+from ddim_ext.io.storage import write_image
 from ddim_ext.options import InterpolateOptions, job
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.sampler import Sampler
@@ -35,7 +36,7 @@ def interpolate(options: InterpolateOptions) -> InterpolateResult:
     sampler = Sampler(options.model, options, processes.device)
     pipe = sampler.pipe
     (start, start_id), (end, end_id) = (_read_end(str(each), pipe.image_shape) for each in (options.start, options.end))
-    label = (options.class_label or 0) if pipe.num_classes else None
+    label = next(iter(sampler.labels([0]) or ()), None)
     latents = pipe.latents_between(start, end, options.num_frames, sampler.steps, label)
 
     def decode(indices: Sequence[int]) -> Tensor:

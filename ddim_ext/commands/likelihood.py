@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ddim_ext.core.families.ddpm import require_ddpm
 from ddim_ext.core.noise import generators_for
+from ddim_ext.data.sources import open_images
 from ddim_ext.evaluation.likelihood import bound_terms
-from ddim_ext.io.images import open_images
 from ddim_ext.io.shards import CachedParts
 from ddim_ext.options import LikelihoodOptions, job
 from ddim_ext.runtime.processes import Processes
@@ -45,11 +45,13 @@ class Likelihood:
 def likelihood(options: LikelihoodOptions) -> Likelihood:
     """The bound on the images' negative log-likelihood, with the checkpoint's own variance and clipping."""
     processes = Processes(options.device)
-    images = open_images(options.dataset_name, options.image_column, options.split)
+    images = open_images(options.dataset_name, options)
     sampler = Sampler(options.model, options, processes.device)
     pipe = sampler.pipe
     require_ddpm(pipe.scheduler.family, "likelihood")
-    labels = torch.tensor(images.labels(options.label_column, pipe.num_classes)) if pipe.num_classes else None
+    classes = sampler.classes
+    numbers = classes.match(images.labels(options.label_column), images.source) if classes else None
+    images.announce(classes, numbers or ())
     scheduler = GeneralizedDDIMScheduler.from_config(
         sampler.model_config, eta=0, sigma_hat=False, set_alpha_to_one=True
     )
@@ -58,21 +60,18 @@ def likelihood(options: LikelihoodOptions) -> Likelihood:
 
     def measure(indices: Sequence[int]) -> Tensor:
         clean = pipe.to_samples(images.batch(indices, pipe.image_shape).double() / 255)
-        classes = pipe.checked_labels(None if labels is None else labels[list(indices)], len(indices))
+        labels = pipe.checked_labels(numbers and [numbers[index] for index in indices], len(indices))
         generators = generators_for(options.seed, indices, "likelihood")
-        return bound_terms(pipe.network, scheduler, clean, calls, generators, classes, processes.device)
+        return bound_terms(pipe.network, scheduler, clean, calls, generators, labels, processes.device)
 
-    data = {
-        "images": images.survey(chosen).digest,
-        "labels": None if labels is None else labels.tolist(),
-        "chosen": chosen,
-    }
+    data = images.identity(images.survey(chosen), options.label_column, numbers) | {"chosen": chosen}
     share, make = processes.share(chosen), partial(sampler.in_batches, work=measure, calls=calls)
-    sums = torch.zeros(4, dtype=torch.float64)
+    terms = torch.zeros(len(images), 3, dtype=torch.float64)  # summed in one order, however the job was resumed
     with CachedParts(["likelihood", data, sampler.model_settings(), scheduler.options, calls]) as parts:
-        for _, terms in processes.counted("likelihood", parts.complete(share, make), len(share)):
-            sums += torch.cat([terms.sum(0), terms.sum(1).square().sum()[None]])
-        prior, denoising, reconstruction, mean_square = (processes.total(sums) / len(chosen)).tolist()
+        for indices, batch in processes.counted("likelihood", parts.complete(share, make), len(share)):
+            terms[list(indices)] = batch
+        terms = processes.total(terms)[chosen]
+    prior, denoising, reconstruction = terms.mean(0).tolist()
     total = prior + denoising + reconstruction
-    error = math.sqrt(max(0, mean_square - total**2) / (len(chosen) - 1)) if len(chosen) > 1 else None
+    error = terms.sum(1).std().item() / math.sqrt(len(chosen)) if len(chosen) > 1 else None
     return Likelihood(total, error, prior, denoising, reconstruction, len(chosen), calls)

@@ -11,7 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from ddim_ext.io import pixels
-from ddim_ext.io.storage import run_folder, write_image, write_text
+from ddim_ext.io.runs import run_folder
+from ddim_ext.io.storage import write_image, write_text
 from ddim_ext.options import SampleOptions, job
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.sampler import Sampler
@@ -52,7 +53,8 @@ def sample(options: SampleOptions) -> SampleResult:
             for indices, images in sampler.images(processes.share(missing)):
                 if writing is not None:
                     writing.result()
-                writing = writer.submit(_write_images, folder, indices, images)
+                # Only CUDA lets a second thread wait for the device. On MPS that can abort the process.
+                writing = writer.submit(_write_images, folder, indices, images if images.is_cuda else images.cpu())
                 bar.update(min(len(indices) * processes.count, bar.total - bar.n))
             if writing is not None:
                 writing.result()

@@ -10,11 +10,13 @@ from torch import Tensor
 from ddim_ext.evaluation.cells import PICTURES, measure_cell
 from ddim_ext.evaluation.scoring import Scorer, require_enough
 from ddim_ext.io import pixels, reports
+from ddim_ext.io.runs import run_folder
 from ddim_ext.io.shards import key_of
-from ddim_ext.io.storage import cached_tensors, run_folder, write_image, write_text
+from ddim_ext.io.storage import cached_tensors, write_image, write_text
 from ddim_ext.options import SweepOptions, job
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.sampler import Sampler
+from ddim_ext.specs import checkpoint_named
 
 
 @dataclass
@@ -35,12 +37,15 @@ def sweep(options: SweepOptions) -> SweepResult:
     sampler = Sampler(options.model, options, processes.device)
     cells = []
     for spec in dict.fromkeys(options.schedulers):
-        scheduler = sampler.scheduler_named(spec)
-        wanted = sorted(set(options.num_inference_steps))
+        own = _with_own_weights(spec, sampler, options, processes)
+        runner, wanted = own or sampler, sorted(set(options.num_inference_steps))
+        scheduler = runner.scheduler_named(spec)
+        if own and scheduler.distilled_steps:
+            wanted = [scheduler.distilled_steps]
         # A calibration runs at those that it has. If it has none, it says what to run.
         for steps in [each for each in wanted if each in getattr(scheduler, "step_counts", wanted)] or wanted:
-            sampler.use(scheduler, steps)  # refuses a bad cell before any is run
-            cells.append((spec, scheduler, steps))
+            runner.use(scheduler, steps)  # refuses a bad cell before any is run
+            cells.append((spec, runner, scheduler, steps))
     scorer = None
     if options.reference is not None:
         require_enough("Each cell", options.num_images)
@@ -59,16 +64,28 @@ def sweep(options: SweepOptions) -> SweepResult:
         (folder / "cells").mkdir(exist_ok=True)
         converged = sampler.converged_images(folder, processes, compared)
         rows, pictures = [], {"converged": pixels.quantize(converged[:PICTURES])}
-        for spec, scheduler, steps in processes.progress("sweep", cells, unit="cell"):
-            sampler.use(scheduler, steps)
-            path = folder / "cells" / f"{key_of(sampler.sampler_settings(), 16)}.safetensors"
-            measure = partial(measure_cell, sampler, processes, scorer, converged, options.num_images)
+        for spec, runner, scheduler, steps in processes.progress("sweep", cells, unit="cell"):
+            runner.use(scheduler, steps)
+            cell = runner.sampler_settings() | ({} if runner is sampler else runner.identity)
+            path = folder / "cells" / f"{key_of(cell, 16)}.safetensors"
+            measure = partial(measure_cell, runner, processes, scorer, converged, options.num_images)
             saved, figures = cached_tensors(path, processes, measure)
-            rows.append({"scheduler": spec, "steps": steps, "calls": sampler.calls, **figures})
-            pictures[f"{spec}, {sampler.calls} calls"] = saved["images"]
+            rows.append({"scheduler": spec, "steps": steps, "calls": runner.calls, **figures})
+            pictures[f"{spec}, {runner.calls} calls"] = saved["images"]
         if processes.is_main:
             _write_report(folder, rows, pictures)
     return SweepResult(folder, rows)
+
+
+def _with_own_weights(spec: str, sampler: Sampler, options: SweepOptions, processes: Processes) -> Sampler | None:
+    """A sampler of the model that `spec` names, such as a student, if that is not the sweep's own."""
+    checkpoint = checkpoint_named(spec)
+    if checkpoint is None or not checkpoint.has_weights:
+        return None
+    other = Sampler(spec, options, processes.device)
+    if (other.pipe.image_shape, other.pipe.num_classes) != (sampler.pipe.image_shape, sampler.pipe.num_classes):
+        raise ValueError(f"{spec} has another image shape or other classes than {options.model}")
+    return None if other.identity == sampler.identity else other
 
 
 def _write_report(folder: Path, rows: list[dict[str, Any]], pictures: dict[str, Tensor]) -> None:

@@ -18,6 +18,8 @@ def working_dtype(samples: Tensor) -> torch.dtype:
 
 def to_device_async(values: Tensor, device: torch.device) -> Tensor:
     """A plain copy to a GPU would make the host wait for all the work queued there."""
+    if device.type == "mps" and values.dtype == torch.float64:  # which MPS does not have
+        values = values.float()
     return values.to(device, non_blocking=device.type == "cuda")
 
 

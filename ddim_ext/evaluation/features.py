@@ -1,8 +1,11 @@
 """The networks whose features are compared. They run in float32, each with the resize that belongs to it."""
 
+import io
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +45,12 @@ class Inception(Extractor):
     def __init__(self, weights: Path | None, device: torch.device) -> None:
         from torch_fidelity.feature_extractor_inceptionv3 import BasicConv2d, FeatureExtractorInceptionV3
 
+        # torch-fidelity would unpickle a file as it is, so it gets a copy that holds only tensors.
+        torch.save(_downloaded_weights() if weights is None else _read_weights(weights), tensors := io.BytesIO())
+        tensors.seek(0)
         try:
-            path = None if weights is None else str(Path(weights).expanduser())
-            network = FeatureExtractorInceptionV3("inception", ["2048"], feature_extractor_weights_path=path).eval()
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            if weights is None:
-                raise OSError(f"cannot download the Inception weights ({error}); pass inception_weights") from error
+            network = FeatureExtractorInceptionV3("inception", ["2048"], feature_extractor_weights_path=tensors).eval()
+        except (RuntimeError, TypeError) as error:
             raise ValueError(f"{weights} is not torch-fidelity's Inception file: {str(error)[:120]}") from error
         network.fc = nn.Identity()
         self.protocol = {"features": "inception", "weights": fingerprint(network), "resize": "TensorFlow bilinear, 299"}
@@ -60,6 +63,28 @@ class Inception(Extractor):
         if len({image.shape for image in images}) > 1:
             return torch.cat([self._features([image]) for image in images])
         return self.network(torch.stack(list(images)).to(self.device))[0]
+
+
+def _read_weights(path: Path) -> Any:
+    try:
+        return torch.load(Path(path).expanduser(), "cpu", weights_only=True)
+    except (OSError, RuntimeError, EOFError, LookupError, pickle.UnpicklingError) as error:
+        raise ValueError(f"{path} is not torch-fidelity's Inception file: {str(error)[:120]}") from error
+
+
+def _downloaded_weights() -> Any:
+    """From torch-fidelity's own place, where a copy that was cut short is replaced."""
+    from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3
+
+    path = Path(torch.hub.get_dir(), "checkpoints", URL_INCEPTION_V3.rpartition("/")[2])
+    with suppress(ValueError):
+        return _read_weights(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(URL_INCEPTION_V3, str(path))
+        return _read_weights(path)
+    except (OSError, ValueError, HTTPException) as error:
+        raise OSError(f"cannot download the Inception weights ({error}); pass inception_weights") from error
 
 
 class Dinov2(Extractor):

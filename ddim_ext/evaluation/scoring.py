@@ -15,8 +15,10 @@ from torch import Tensor
 
 from ddim_ext import checks
 from ddim_ext.core import metrics
+from ddim_ext.data.images import ImageSet
+from ddim_ext.data.sources import open_images
+from ddim_ext.data.unpacking import members
 from ddim_ext.evaluation.features import load_extractor
-from ddim_ext.io.images import ImageSet, open_images
 from ddim_ext.io.shards import CachedParts, key_of
 from ddim_ext.io.storage import read_tensors, write_tensors
 from ddim_ext.options import FeatureOptions
@@ -63,19 +65,28 @@ def require_enough(what: object, count: int) -> None:
         raise ValueError(f"{what} has {count} image, and a covariance needs at least 2")
 
 
+def holds_statistics(reference: str | Path) -> bool:
+    """An `.npz` file may hold images instead."""
+    path = Path(reference).expanduser()
+    if path.suffix.lower() != ".npz":
+        return False
+    return not zipfile.is_zipfile(path) or any(name in ("mu.npy", "sigma.npy") for name, _ in members(path))
+
+
 class Scorer:
     """Scores sets of images against one reference, which passes through the network once and is then cached."""
 
-    def __init__(self, reference: str, options: FeatureOptions, processes: Processes) -> None:
+    def __init__(self, reference: str | ImageSet, options: FeatureOptions, processes: Processes) -> None:
         self._processes, self._subset_size = processes, options.subset_size
-        is_saved = str(reference).lower().endswith(".npz")
+        is_saved = not isinstance(reference, ImageSet) and holds_statistics(reference)
         if is_saved:
-            self._reference = _read_npz(Path(reference).expanduser())
+            self._reference = _read_npz(Path(str(reference)).expanduser())
             content = hashlib.sha256(self._reference.covariance.numpy().tobytes()).hexdigest()[:32]
         else:
-            images = open_images(reference, options.image_column, options.split)
-            require_enough(reference, len(images))
+            images = reference if isinstance(reference, ImageSet) else open_images(reference, options)
+            require_enough(images.source, len(images))
             content = images.survey().digest
+            images.announce()
         self._extractor = load_extractor(options, processes.device)
         self.protocol = {**self._extractor.protocol, "subset_size": options.subset_size, "reference": content}
         if not is_saved:

@@ -1,1 +1,1 @@
-"""Data sets, run folders, resumable shards, reports and cards."""
+"""Pixels, run folders, resumable shards, reports and cards."""

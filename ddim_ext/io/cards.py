@@ -1,5 +1,6 @@
 """Model cards, which name no local path and keep users' text as text."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from ddim_ext.io.reports import markdown_table, markdown_text
 from ddim_ext.io.storage import write_text
 from ddim_ext.models.checkpoints import Checkpoint, is_hub_id
+from ddim_ext.models.classes import Classes
 
 # A snippet loads the folder that its card is in. `push` puts the repository's id here.
 THIS_FOLDER = 'from_pretrained(".")'
@@ -21,16 +23,29 @@ def public_name(source: str | Path) -> str:
     return str(source) if is_hub_id(source) else Path(source).expanduser().resolve().name
 
 
-def usage_snippet(steps: int, conditional: bool, plain: bool) -> str:
+def usage_snippet(steps: int, classes: Classes | None, plain: bool) -> str:
     """`plain` asks for diffusers alone, whose pipelines cannot pass a class label."""
     module, name = (
-        ("diffusers", "DiffusionPipeline") if plain and not conditional else ("ddim_ext", "GeneralizedDDIMPipeline")
+        ("diffusers", "DiffusionPipeline") if plain and not classes else ("ddim_ext", "GeneralizedDDIMPipeline")
     )
-    labels = ", class_labels=0" if conditional else ""
+    labels = f", class_labels={classes.numbers[0]}" if classes else ""
     return (
         f"from {module} import {name}\n\npipe = {name}.{THIS_FOLDER}\n"
         f'pipe(num_inference_steps={steps}{labels}).images[0].save("image.png")'
     )
+
+
+def card_for_repo(card: bytes, repo_id: str, has_model: bool) -> bytes:
+    """A folder's card, with a snippet that runs from the Hub. Without a model there, it loads the scheduler alone."""
+    by_id = THIS_FOLDER.replace(".", repo_id).encode()
+    if has_model:
+        return card.replace(THIS_FOLDER.encode(), by_id)
+    snippet = (
+        b"from ddim_ext import CalibratedScheduler\n\n"
+        b"# Assign this to `pipe.scheduler`, in a pipeline of the model that it was fitted to.\n"
+        b"scheduler = CalibratedScheduler." + by_id + b"\n"
+    )
+    return re.sub(rb"(?<=```python)[^`]*" + re.escape(THIS_FOLDER.encode()) + rb"[^`]*", b"\n" + snippet, card)
 
 
 def write_card(

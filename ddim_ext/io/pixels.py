@@ -8,6 +8,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from ddim_ext.io import tones
+
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
@@ -17,23 +19,16 @@ def mode_for(channels: int) -> str:
     return MODES[channels]
 
 
-def upright_8_bit(image: Image.Image) -> Image.Image:
-    """The image as a viewer shows it: turned by its EXIF tag, and in 8 bits a channel."""
-    is_netpbm = image.format == "PPM"  # 16 bits, which Pillow opens as 32
+def to_pixels(
+    image: Image.Image, channels: int = 3, size: tuple[int, int] | None = None, scale: tones.Scale | None = None
+) -> Tensor:
+    """The image as a viewer shows it, as a uint8 tensor (channels, height, width).
+
+    `size` is (height, width): resized to cover it, then centre-cropped. `scale` is for values that have none.
+    """
+    mode, scale = mode_for(channels), scale or tones.scale_of(image)
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips these at 255 and makes them white or black.
-        values = np.asarray(image)
-        # 32-bit files do not say where white is, so it is the lowest usual one that holds every value.
-        whites = {"F": (1, 255), "I": () if is_netpbm else (255,)}.get(image.mode, ())
-        white = next((each for each in whites if values.max() <= each * 1.001), 65535)
-        return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    return image
-
-
-def to_pixels(image: Image.Image, channels: int = 3, size: tuple[int, int] | None = None) -> Tensor:
-    """A uint8 tensor (channels, height, width). `size` is (height, width): resized to cover it, then centre-cropped."""
-    image, mode = upright_8_bit(image), mode_for(channels)
+    image = Image.fromarray(tones.to_8_bit(np.asarray(image), scale)) if scale else tones.in_srgb(image)
     if image.has_transparency_data and not mode.endswith("A"):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert(mode)

@@ -1,21 +1,19 @@
-"""Output that survives a kill, a full disk and a second job aimed at the same folder."""
+"""Output that survives a kill and a full disk."""
 
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from ddim_ext import checks
-from ddim_ext.models.checkpoints import SETTINGS_FILE, read_json
 from ddim_ext.runtime.processes import Processes
 
 Stored = tuple[dict[str, Tensor], dict[str, Any]]
@@ -86,55 +84,3 @@ def cached_tensors(path: Path, processes: Processes, compute: Callable[[], Store
             write_tensors(path, *computed)
         processes.wait()
     return read_tensors(path)
-
-
-@contextmanager
-def run_folder(
-    path: str | Path, processes: Processes, settings: Mapping[str, Any], notes: Mapping[str, Any] | None = None
-) -> Iterator[Path]:
-    """Hold a folder that is empty, or that a run with these `settings` began. `notes` are saved but not compared."""
-    folder = Path(path).expanduser()
-    with ExitStack() as stack:
-        if processes.is_main:
-            _check_claim(folder, settings)
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(folder / ".lock", timeout=0))
-            except Timeout:
-                raise ValueError(
-                    f"another job is writing to {folder}; wait for it, or choose another output_dir"
-                ) from None
-            except OSError as error:
-                raise OSError(f"cannot write to {folder}: {error.strerror}") from error
-            _check_claim(folder, settings)  # again, now that no one else can change it
-            for leftover in list(folder.rglob(".*.partial")):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
-            content = {"format_version": checks.FORMAT_VERSION, **(notes or {}), "settings": settings}
-            write_text(folder / SETTINGS_FILE, json.dumps(content, indent=2, default=str) + "\n")
-        processes.wait()
-        yield folder
-
-
-def _check_claim(folder: Path, settings: Mapping[str, Any]) -> None:
-    holds_work = any(entry.name != SETTINGS_FILE for entry in folder.glob("[!.]*"))
-    if not (folder / SETTINGS_FILE).is_file():
-        if holds_work:
-            raise ValueError(f"{folder} holds files that are not from this job; choose an empty output_dir")
-        return
-    saved = read_json(folder / SETTINGS_FILE)
-    if not isinstance(saved.get("settings"), dict):
-        raise ValueError(f"{folder} holds a {SETTINGS_FILE} that is not from this job; choose an empty output_dir")
-    checks.readable_format(folder / SETTINGS_FILE, saved.get("format_version"))
-    difference = _first_difference(saved["settings"], json.loads(json.dumps(settings, default=str)))
-    if difference and holds_work:
-        raise ValueError(f"{folder} holds a run with other settings ({difference}); choose another output_dir")
-
-
-def _first_difference(saved: dict[str, Any], wanted: dict[str, Any]) -> str | None:
-    for key in wanted | saved:
-        there, here = saved.get(key), wanted.get(key)
-        if isinstance(there, dict) and isinstance(here, dict) and there != here:
-            return _first_difference(there, here)
-        if there != here:
-            return f"{key} is {str(there)[:40]} there and {str(here)[:40]} here"
-    return None

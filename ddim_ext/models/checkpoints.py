@@ -4,12 +4,15 @@ import json
 import math
 import os
 import re
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from diffusers import UNet2DModel
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
+    GatedRepoError,
     HFValidationError,
     IncompleteSnapshotError,
     LocalEntryNotFoundError,
@@ -21,6 +24,8 @@ from ddim_ext import checks
 
 SCHEDULER_FILE = "scheduler_config.json"
 SETTINGS_FILE = "settings.json"
+# Stock schedulers keep a key that starts with an underscore through swaps and saves, and ignore it.
+RECORD = "_ddim_ext"
 HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 # What a bad value in a model's config turns into, since diffusers checks few of them.
 _CONFIG_FAULTS = (ArithmeticError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError)
@@ -30,8 +35,9 @@ _LATE_OPTIONS = {
     **dict.fromkeys(("freq_shift", "mid_block_scale_factor", "norm_eps"), (0, math.inf)),
     "downsample_padding": (0, 1),
 }
+_SPARE_WEIGHTS = {"time_proj.W"}  # diffusers' NCSN++ converter wrote this copy of `time_proj.weight`
 _MAY_BE_NULL = ("attention_head_dim", "attn_norm_num_groups", "norm_num_groups")
-_CONFIG_FILES = [
+CONFIG_FILES = [
     "model_index.json",
     "config.json",
     "scheduler_config.json",
@@ -66,7 +72,7 @@ class Checkpoint:
 
     def __init__(self, model: str | os.PathLike[str], **hub_options: Any) -> None:
         self.name, self._hub_options = str(model), hub_options
-        self.folder = Path(model).expanduser()
+        self.folder = Path(model).expanduser().absolute()
         self.is_local = self.folder.exists()
         if not self.is_local:
             self.folder = self._download_configs()
@@ -74,8 +80,12 @@ class Checkpoint:
     def _download_configs(self) -> Path:
         try:
             return Path(
-                snapshot_download(self.name, allow_patterns=_CONFIG_FILES, tqdm_class=_Silent, **self._hub_options)
+                snapshot_download(self.name, allow_patterns=CONFIG_FILES, tqdm_class=_Silent, **self._hub_options)
             )
+        except GatedRepoError as error:
+            raise PermissionError(
+                f"{self.name} is gated; accept its terms on its page of the Hub, and run `hf auth login`"
+            ) from error
         except (HFValidationError, RepositoryNotFoundError) as error:
             raise FileNotFoundError(
                 f"{self.name} is neither a folder nor a model on the Hub; for a private one, run `hf auth login`"
@@ -92,28 +102,62 @@ class Checkpoint:
         for path in (self.folder / subfolder / name, self.folder / name):
             if path.is_file():
                 return path
+        if (index := self.folder / "model_index.json").is_file():
+            kind = read_json(index).get("_class_name") or "pipeline"
+            raise FileNotFoundError(
+                f"{self.name} is a {kind} with no {subfolder}; load it with diffusers and assign a ddim-ext scheduler"
+            )
         raise FileNotFoundError(f"{self.name} is not a diffusers checkpoint: it has no {subfolder}/{name} or {name}")
 
-    def scheduler_config(self) -> dict[str, Any]:
-        # A saved config is never a hand-written list of choices, even where it has lost its class name.
-        return {"_diffusers_version": None} | read_json(self._find("scheduler", SCHEDULER_FILE))
+    @property
+    def has_weights(self) -> bool:
+        return any((self.folder / name).is_file() for name in ("unet/config.json", "config.json"))
 
+    def model_config(self) -> dict[str, Any]:
+        """The scheduler config that was saved with the weights, or the only one."""
+        return _saved_config(self._find("scheduler", SCHEDULER_FILE))
+
+    def scheduler_config(self) -> dict[str, Any]:
+        """The one to sample with. A scheduler of ours that was saved into a pipeline's folder comes before its own."""
+        added = self.folder / SCHEDULER_FILE
+        return _saved_config(added) if added.is_file() and RECORD in read_json(added) else self.model_config()
+
+    @cached_property
     def weights_source(self) -> "Checkpoint":
         """This checkpoint or, if it is a calibration alone, the one that it was fitted to."""
-        if (
-            any((self.folder / name).is_file() for name in ("unet/config.json", "config.json"))
-            or not (self.folder / SCHEDULER_FILE).is_file()
-        ):
+        if self.has_weights or not any((self.folder / at / SCHEDULER_FILE).is_file() for at in ("", "scheduler")):
             return self
-        config, settings = self.scheduler_config(), self.folder / SETTINGS_FILE
+        config = self.scheduler_config()
         if "calibrations" not in config:
             return self
-        name = config.get("base_model") or (read_json(settings).get("model") if settings.is_file() else None)
-        if not isinstance(name, str):
+        if isinstance(name := config.get("base_model"), str):
+            return Checkpoint(name, **{key: value for key, value in self._hub_options.items() if key != "revision"})
+        found = next((each for each in self._places_of_model() if each.is_dir() and Checkpoint(each).has_weights), None)
+        if found is None:
             raise ValueError(
-                f"{self.name} is a calibration of a local model; load that model, with this as its scheduler"
+                f"{self.name} is a calibration of a local model that is not beside it; "
+                "load that model, with this as its scheduler"
             )
-        return Checkpoint(name, **{key: value for key, value in self._hub_options.items() if key != "revision"})
+        return Checkpoint(found)
+
+    def _places_of_model(self) -> Iterator[Path]:
+        """The calibration may have been moved with its model, or alone."""
+        settings, folder = self.folder / SETTINGS_FILE, self.folder.resolve()
+        notes = read_json(settings) if settings.is_file() else {}
+        if isinstance(relative := notes.get("model_from_here"), str):
+            yield folder / relative
+        if isinstance(absolute := notes.get("model"), str):
+            yield Path(absolute)
+            parts = Path(absolute).parts[1:]
+            yield from (above.joinpath(*parts[-count:]) for above in folder.parents for count in range(1, len(parts)))
+
+    def notes_for(self, folder: Path) -> dict[str, str]:
+        """What a calibration in `folder` records, to find these weights again."""
+        if not self.is_local:
+            return {"model": self.name}
+        own, other = self.folder.resolve(), folder.expanduser().resolve()
+        relative = {"model_from_here": Path(os.path.relpath(own, other)).as_posix()} if own.drive == other.drive else {}
+        return {"model": str(own)} | relative
 
     def load_unet(self, **loading_options: Any) -> UNet2DModel:
         config_file = self._find("unet", "config.json")
@@ -138,9 +182,15 @@ class Checkpoint:
                 f"the weights of {self.name} do not fit its config.json: {str(error).split('. If')[0]}"
             ) from error
         # diffusers only warns of these, and goes on with random layers.
-        if strays := [*report["missing_keys"], *report["unexpected_keys"]]:
+        if strays := [*report["missing_keys"], *set(report["unexpected_keys"]) - _SPARE_WEIGHTS]:
             raise ValueError(f"the weights of {self.name} do not fit its config.json, from {min(strays)} on")
         for key, (low, high) in _LATE_OPTIONS.items():
             if unet.config[key] is not None or key not in _MAY_BE_NULL:
                 checks.number(f"{key} in the config.json of {self.name}", unet.config[key], low, high)
+        unet.register_to_config(_name_or_path=str(config_file.parent))  # which shows whether it came from the Hub
         return unet
+
+
+def _saved_config(path: Path) -> dict[str, Any]:
+    # A saved config is never a hand-written list of choices, even where it has lost its class name.
+    return {"_diffusers_version": None} | read_json(path)

@@ -21,7 +21,7 @@ _REPLAYED_NOISE_VALUES = 2**28
 
 
 def run_plan(
-    network: Network,
+    network: NetworkCall,
     plan: Plan,
     start: Tensor,
     device: torch.device,
@@ -32,7 +32,7 @@ def run_plan(
 ) -> Tensor:
     noise_values = len(plan) * start.numel() * plan.is_stochastic
     fits_a_graph = len(plan) <= _REPLAYED_CALLS and noise_values <= _REPLAYED_NOISE_VALUES
-    if after_step is None and network.can_replay and fits_a_graph:
+    if after_step is None and isinstance(network, Network) and network.can_replay and fits_a_graph:
         return _replay(network, plan, start, class_labels, generator)
     return sample(
         denoiser_of(network),

@@ -20,8 +20,8 @@ def image_shape(unet_config: Any) -> tuple[int, int, int]:
     return unet_config.in_channels, height, width
 
 
-def labels_in_turn(indices: Sequence[int], num_classes: int | None) -> Tensor | None:
-    """The class of each image where none is asked for."""
+def rows_in_turn(indices: Sequence[int], num_classes: int | None) -> Tensor | None:
+    """The row of the class embedding for each image, where no class is asked for."""
     return torch.tensor(indices) % num_classes if num_classes else None
 
 

@@ -1,15 +1,13 @@
 """Compiling a network, once the work ahead is expected to repay it."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
-
-logger = logging.getLogger(__name__)
 
 # Compiling takes about a minute. These are the shortest jobs, in seconds, that it is expected to repay.
 _BREAK_EVEN = {"cpu": 3600.0, "cuda": 150.0}
@@ -70,16 +68,6 @@ class Workload:
 
 
 def compiled(model: Callable[..., Any], freezing: bool = False) -> Callable[..., Any]:
-    """`torch.compile`, or the model as it is on a machine that cannot compile."""
-    chosen = torch.compile(model, dynamic=False, options={"freezing": freezing})
-
-    def call(*inputs: Any) -> Any:
-        nonlocal chosen
-        try:
-            return chosen(*inputs)
-        except torch._dynamo.exc.TorchDynamoException as error:  # most often, no C++ compiler
-            logger.warning("Running without compilation: %s", str(error).splitlines()[0])
-            chosen = model
-            return model(*inputs)
-
-    return call
+    """`torch.compile`, with every failure put off until a call, where the caller has the plain model to turn to."""
+    compile_once = cache(lambda: torch.compile(model, dynamic=False, options={"freezing": freezing}))
+    return lambda *inputs: compile_once()(*inputs)

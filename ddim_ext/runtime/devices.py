@@ -1,12 +1,15 @@
 """Choosing a device, and batches that fit it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "bad_alloc", "Invalid buffer size")
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -27,6 +30,22 @@ def default_batch_size(device: torch.device, shape: tuple[int, ...]) -> int:
     return max(1, pixels // (shape[-2] * shape[-1]))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has a class for this. The CPU and MPS say it in a plain `RuntimeError`."""
+    says_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+    return says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+@contextmanager
+def own_randomness(device: torch.device) -> Iterator[Callable[[int], Any]]:
+    """Gives a function that seeds the device's global generator, whose state is put back afterwards."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        if device.type == "cuda":
+            yield torch.cuda.default_generators[device.index or 0].manual_seed
+        else:
+            yield (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed
+
+
 def in_fitting_batches(
     items: Sequence[Item], work: Callable[[Sequence[Item]], Result], owner: Any
 ) -> Iterator[tuple[Sequence[Item], Result]]:
@@ -36,7 +55,9 @@ def in_fitting_batches(
         batch = items[done : done + owner.batch_size]
         try:
             result = work(batch)
-        except torch.OutOfMemoryError as error:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             if len(batch) == 1:
                 raise MemoryError(f"one image does not fit in the device's memory: {error}") from error
             owner.batch_size = len(batch) // 2

@@ -1,7 +1,7 @@
 """Which precision a network runs in."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -30,15 +30,41 @@ def choose_dtype(unet: Any, precision: str) -> torch.dtype:
     return unet.dtype if unet.dtype.itemsize == 2 else native_half(unet.device) or torch.float32
 
 
-@contextmanager
-def exact_float32(applies: bool) -> Iterator[None]:
+def tolerance_of(*dtypes: torch.dtype) -> float:
+    """The relative error in a network's output past which the cause is more than rounding."""
+    return 0.1 if min(dtype.itemsize for dtype in dtypes) < 4 else 0.002
+
+
+class _ExactConvolutions:
+    """The setting is the whole process's, so the first thread in changes it and the last one out restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+        self._changed: list[tuple[Any, str]] = []
+
+    def __enter__(self) -> None:
+        cudnn: Any = torch.backends.cudnn
+        with self._lock:
+            self._users += 1
+            # The convolutions' own setting comes last, because its default, to follow cuDNN's, cannot be set again.
+            for level in (cudnn, cudnn.conv):
+                if cudnn.conv.fp32_precision != "ieee":
+                    shown, level.fp32_precision = level.fp32_precision, "none"
+                    is_inherited = level.fp32_precision == shown
+                    self._changed.append((level, "none" if is_inherited else shown))
+                    level.fp32_precision = "ieee"
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._changed and not self._users:
+                level, before = self._changed.pop()
+                level.fp32_precision = before
+
+
+_EXACT_CONVOLUTIONS = _ExactConvolutions()
+
+
+def exact_float32(applies: bool) -> AbstractContextManager[None]:
     """cuDNN otherwise rounds float32 convolutions to 10 bits."""
-    if not applies:
-        yield
-        return
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
+    return _EXACT_CONVOLUTIONS if applies else nullcontext()

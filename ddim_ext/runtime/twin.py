@@ -1,7 +1,7 @@
 """A faster twin of a `UNet2DModel`, which computes the same function and leaves the original alone."""
 
 import copy
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +12,36 @@ from torch import Tensor, nn
 
 from ddim_ext.runtime.precision import native_half
 
-_DRIFT_PAIRS = 4
-_DRIFT_LEVELS = (0.78, 0.99)  # shares of the schedule, between which the input is nearly pure noise
+_KNOWN_CODE = ("torch.nn.modules.", "diffusers.models.", "diffusers.utils.", __name__)
+_MOST_PIXELS_IN_A_PRODUCT = 32 * 32  # the product holds a number for every pair of pixels
+_PRODUCTS, _FUSED = AttnProcessor(), AttnProcessor2_0()
+
+
+def global_hooks() -> list[Any]:
+    return [*nn.modules.module._global_forward_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
 
 
 def can_be_tuned(model: nn.Module) -> bool:
-    """Subclasses, compiled models and offloaded ones do things that a twin would not."""
-    return type(model) is UNet2DModel and not any("forward" in vars(module) for module in model.modules())
+    """Whether all of the model is torch's and diffusers' own code, and nothing watches or edits its calls."""
+    is_stock = type(model) is UNet2DModel and _is_known_code(nn.Conv2d._conv_forward) and not global_hooks()
+    return is_stock and all(map(_is_stock_layer, model.modules()))
+
+
+def _is_stock_layer(layer: nn.Module) -> bool:
+    kind, state = type(layer), vars(layer)
+    is_patched = any(callable(each) and hasattr(kind, name) for name, each in state.items())
+    is_hooked = layer._forward_hooks or layer._forward_pre_hooks
+    return (
+        kind.__module__.startswith(_KNOWN_CODE)
+        and _is_known_code(kind.forward)
+        and ("processor" not in state or _is_known_code(type(layer.processor).__call__))
+        and not (is_patched or is_hooked)
+    )
+
+
+def _is_known_code(function: Any) -> bool:
+    # Where it was defined, since a wrapper takes the `__module__` of what it wraps.
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(_KNOWN_CODE)
 
 
 def can_prepack(device: torch.device, dtype: torch.dtype) -> bool:
@@ -36,41 +59,29 @@ def tuned_twin(model: UNet2DModel, dtype: torch.dtype, prepack: bool) -> Any:
             if (embedding := getattr(model, name)) is not None:
                 setattr(twin, name, _convert(embedding, torch.float32, prepack))
         # An ε error is 157 times as large in x̂₀ at the top level, and these two layers cost almost nothing.
-        twin.conv_in = _FullPrecisionConv(model.conv_in, dtype)
-        twin.conv_out = _FullPrecisionConv(model.conv_out, torch.float32)
+        twin.conv_in = _InFloat32(_convert(model.conv_in, torch.float32, prepack=False), dtype)
+        twin.conv_out = _InFloat32(_convert(model.conv_out, torch.float32, prepack=False), torch.float32)
     return twin.eval()
 
 
-@torch.no_grad()
-def remove_drift(twin: Any, model: UNet2DModel, num_timesteps: int) -> None:
-    """Take the mean of a half-precision twin's error out of its last bias.
-
-    Rounded weights shift each output channel by about 10⁻⁴. High noise amplifies that into a tint of a grey level.
-    """
-    if isinstance(model.class_embedding, nn.Identity):  # which has no label that is sure to be valid
-        return
-    side, generator = max(32, 2 ** len(model.down_blocks)), torch.Generator().manual_seed(0)
-    noise = torch.randn(_DRIFT_PAIRS, model.config.in_channels, side, side, generator=generator)
-    total = model.time_proj.num_embeddings if isinstance(model.time_proj, nn.Embedding) else num_timesteps
-    timesteps = torch.linspace(*_DRIFT_LEVELS, 2 * _DRIFT_PAIRS) * total
-    # Each noise comes with its negative, so that the part of the error that follows the noise cancels.
-    sample = torch.cat([noise, -noise]).to(model.device, memory_format=torch.channels_last)
-    timesteps = timesteps.long().to(model.device)
-    inputs = sample, timesteps, None if model.class_embedding is None else torch.zeros_like(timesteps)
-    error = twin(*inputs).sample - tuned_twin(model, torch.float32, prepack=False)(*inputs).sample
-    twin.conv_out.bias = twin.conv_out.bias - error.mean((0, 2, 3))
+def in_eval_mode(module: nn.Module) -> Any:
+    """The module itself but for its mode, which stays as it is in the original."""
+    other = copy.copy(module)
+    other._modules = {name: child if child is None else in_eval_mode(child) for name, child in module._modules.items()}
+    other.training = False
+    return other
 
 
 def _convert(module: nn.Module, dtype: torch.dtype, prepack: bool, in_attention: bool = False) -> nn.Module:
     if isinstance(module, nn.Linear) and not in_attention and dtype != torch.float32:  # it reads the embedding
-        return _Rounded(_convert(module, torch.float32, prepack), dtype)
+        return _InFloat32(_convert(module, torch.float32, prepack), dtype)
     if type(module) is nn.GroupNorm and module.affine and module.weight.is_cpu:  # whose kernel mixes precisions
         dtype = torch.float32
     if _is_nearest_then_conv(module):
         return _FusedUpsample(module.get_submodule("conv"), dtype)
-    if prepack and type(module) is nn.Conv2d and not module._forward_hooks and not module._forward_pre_hooks:
+    if prepack and _is_plain_convolution(module):
         return _PrepackedConv(module, dtype)
-    twin = copy.copy(module)  # shallow, so the user's hooks still fire
+    twin = copy.copy(module)
     in_attention = in_attention or isinstance(module, Attention)
     twin._modules = {
         name: child if child is None else _convert(child, dtype, prepack, in_attention)
@@ -89,7 +100,21 @@ def _convert(module: nn.Module, dtype: torch.dtype, prepack: bool, in_attention:
 def tune_cpu_attention(module: nn.Module) -> None:
     """For one wide head, two matrix products beat the CPU's fused kernel. Any other module is left alone."""
     if isinstance(module, Attention) and type(module.processor) is AttnProcessor2_0 and module.heads == 1:
-        module.processor = AttnProcessor()
+        module.processor = _ProductsIfSmall()
+
+
+class _ProductsIfSmall:
+    def __call__(
+        self,
+        attn: Attention,
+        hidden_states: Tensor,
+        encoder_hidden_states: Any = None,
+        attention_mask: Any = None,
+        temb: Any = None,
+    ) -> Tensor:
+        is_small = hidden_states.numel() // len(hidden_states) // attn.query_dim <= _MOST_PIXELS_IN_A_PRODUCT
+        processor = _PRODUCTS if is_small else _FUSED
+        return processor(attn, hidden_states, encoder_hidden_states, attention_mask, temb)
 
 
 def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -97,12 +122,19 @@ def _laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.detach().to(dtype, memory_format=layout)
 
 
-def _is_nearest_then_conv(module: nn.Module) -> bool:
-    conv = getattr(module, "conv", None) if type(module) is Upsample2D else None
-    return type(conv) is nn.Conv2d and conv.kernel_size == (3, 3) and conv.padding == (1, 1) and module.norm is None
+def _is_plain_convolution(module: Any) -> TypeGuard[nn.Conv2d]:
+    return type(module) is nn.Conv2d and module.padding_mode == "zeros" and isinstance(module.padding, tuple)
 
 
-class _Rounded(nn.Module):
+def _is_nearest_then_conv(module: Any) -> bool:
+    if type(module) is not Upsample2D or not _is_plain_convolution(conv := getattr(module, "conv", None)):
+        return False
+    doubles = module.interpolate and module.use_conv and not module.use_conv_transpose and module.norm is None
+    geometry = conv.weight.shape[2:], conv.padding, conv.stride, conv.dilation, conv.groups
+    return doubles and module.name == "conv" and geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1)
+
+
+class _InFloat32(nn.Module):
     def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
         self.layer, self.output_dtype = layer, dtype
@@ -116,15 +148,6 @@ class _Convolution(nn.Module):
         super().__init__()
         self.weight = _laid_out(weight, dtype)
         self.bias = None if bias is None else _laid_out(bias, dtype)
-
-
-class _FullPrecisionConv(_Convolution):
-    def __init__(self, conv: nn.Conv2d, output_dtype: torch.dtype) -> None:
-        super().__init__(conv.weight, conv.bias, torch.float32)
-        self.padding, self.output_dtype = conv.padding, output_dtype
-
-    def forward(self, features: Tensor) -> Tensor:
-        return F.conv2d(features.float(), self.weight, self.bias, padding=self.padding).to(self.output_dtype)
 
 
 class _FusedUpsample(_Convolution):

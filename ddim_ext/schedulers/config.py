@@ -8,9 +8,7 @@ import diffusers
 
 from ddim_ext import checks
 from ddim_ext.core.families import Family, family_of
-
-# Stock schedulers keep a key that starts with an underscore through swaps and saves, and ignore it.
-RECORD = "_ddim_ext"
+from ddim_ext.models.checkpoints import RECORD
 
 # With a family's own keys, these describe the model. Every other stock key is a sampler's taste,
 # which stock saving writes out whether or not anyone chose it.

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from ddim_ext.core.noise import draw_noise, generators_for
-from ddim_ext.io.images import ImageSet
+from ddim_ext.data.fitted import FittedImages
+from ddim_ext.data.images import ImageSet, Survey
+from ddim_ext.models.classes import Classes
 from ddim_ext.models.codecs import PixelCodec
 from ddim_ext.models.unets import image_shape
 from ddim_ext.options import LoopOptions
@@ -72,22 +74,22 @@ class Updates(torch.utils.data.Dataset):
 class TrainingImages:
     """Images fitted to a network, each with a noise and a number that picks its timestep."""
 
-    def __init__(self, images: ImageSet, channels: int, unet_config: Any, options: LoopOptions) -> None:
-        if (channels == 1) != (unet_config.in_channels <= 2):
-            kind = "greyscale" if channels == 1 else "in colour"
+    def __init__(self, images: ImageSet, survey: Survey, unet_config: Any, options: LoopOptions) -> None:
+        if (survey.channels == 1) != (unet_config.in_channels <= 2):
+            kind = "greyscale" if survey.channels == 1 else "in colour"
             raise ValueError(f"the images are {kind}, but the model has {unet_config.in_channels} channels")
-        self.shape = image_shape(unet_config)
-        self._images, self._flips = images, options.random_flip
-        classes = unet_config.num_class_embeds
-        self._labels = torch.tensor(images.labels(options.label_column, classes)) if classes else None
-        if self._labels is not None and self._labels.max() >= classes:
-            raise ValueError(f"the data has label {int(self._labels.max())}, but the model has {classes} classes")
+        self.shape, self._count, self._flips = image_shape(unet_config), len(images), options.random_flip
+        self._images, classes = FittedImages(images, survey, self.shape), Classes.of_model(unet_config)
+        numbers = classes.match(images.labels(options.label_column), images.source) if classes else None
+        self._labels = classes.rows_of(numbers) if classes else None
+        self.identity = images.identity(survey, options.label_column, numbers)
+        images.announce(classes, numbers or ())
 
     def __len__(self) -> int:
-        return len(self._images)
+        return self._count
 
     def __call__(self, draw: Draw) -> Batch:
-        clean = PixelCodec().encode(self._images.batch(draw.indices, self.shape))
+        clean = PixelCodec().encode(self._images.batch(draw.indices))
         batch = {"noise": draw_noise(draw.generators, self.shape), "uniform": draw.uniform}
         if self._flips:
             mirrored = draw_noise(draw.generators, (1, 1, 1)) > 0

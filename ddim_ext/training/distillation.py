@@ -14,11 +14,10 @@ from tqdm import tqdm
 
 from ddim_ext.core.families.ddpm import require_ddpm
 from ddim_ext.core.metrics import pixel_error
+from ddim_ext.data.sources import open_images
 from ddim_ext.io import cards, pixels, reports
-from ddim_ext.io.images import open_images
 from ddim_ext.io.storage import write_image, write_pipeline
 from ddim_ext.models.checkpoints import Checkpoint
-from ddim_ext.models.identity import fingerprint
 from ddim_ext.options import MAX_IMAGES, DistillOptions, RuntimeOptions
 from ddim_ext.pipeline import GeneralizedDDIMPipeline
 from ddim_ext.runtime.network import Network
@@ -60,14 +59,13 @@ class Distillation:
             "steps_per_stage": options.steps_per_stage,
             "top_timestep": len(self.schedulers[0]) - 1,
         }
-        self.settings: dict[str, Any] = {"job": "distill", "weights": fingerprint(self.teacher.pipe.unet)}
-        self.settings |= results.schedule_settings(self.ddim) | {"num_eval_images": options.num_eval_images}
+        self.settings: dict[str, Any] = {"job": "distill", **self.teacher.identity}
+        self.settings |= {"teacher_clips": self.ddim.config.clip_sample, "num_eval_images": options.num_eval_images}
         self.settings |= self.teacher.reference_settings()
         if self.halves:
-            images = open_images(str(options.dataset_name), options.image_column, options.split)
-            survey = images.survey()
-            self.images = TrainingImages(images, survey.channels, self.student.config, options)
-            self.settings |= {"images": survey.digest, "label_column": options.label_column}
+            images = open_images(str(options.dataset_name), options)
+            self.images = TrainingImages(images, images.survey(), self.student.config, options)
+            self.settings |= self.images.identity
         else:
             seen = options.steps_per_stage * self.trainer.global_batch
             self.recipe["num_paths"] = options.num_paths or min(MAX_IMAGES, math.ceil(seen / 4))
@@ -152,7 +150,7 @@ class Distillation:
             title=f"{steps}-step student of {cards.public_name(options.teacher)}",
             base=self.teacher.checkpoint,
             dataset=options.dataset_name if self.halves else None,
-            usage=cards.usage_snippet(steps, bool(self.teacher.pipe.num_classes), plain=True),
+            usage=cards.usage_snippet(steps, self.teacher.classes, plain=True),
             recipe=self.recipe | self.trainer.recipe,
             figures=figures,
             method=(

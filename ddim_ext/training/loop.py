@@ -4,7 +4,7 @@ import copy
 import math
 import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
@@ -23,11 +23,13 @@ from ddim_ext.core.denoiser import NetworkCall
 from ddim_ext.core.noise import generators_for
 from ddim_ext.core.tensors import to_device_async
 from ddim_ext.hub import open_repo, push_folder
-from ddim_ext.io.storage import atomic, run_folder
+from ddim_ext.io.runs import run_folder
+from ddim_ext.io.storage import atomic
 from ddim_ext.models.unets import image_shape
 from ddim_ext.options import LoopOptions
 from ddim_ext.runtime.compiling import PassTimer, compiled
-from ddim_ext.runtime.devices import default_batch_size
+from ddim_ext.runtime.devices import default_batch_size, is_out_of_memory, own_randomness
+from ddim_ext.runtime.fallback import is_eager, warn_of
 from ddim_ext.runtime.precision import native_half
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.runtime.twin import tune_cpu_attention
@@ -71,7 +73,7 @@ class Trainer:
             installed = [str(tracker) for tracker in get_available_trackers()]
             checks.one_of("report_to, among the trackers installed,", options.report_to, installed)
         self.pushed_url: str | None = None
-        self._logged = 0
+        self._logged, self._may_compile = 0, True
 
     @property
     def precision(self) -> str:
@@ -116,23 +118,33 @@ class Trainer:
                 self.pushed_url = push_folder(self._folder, repo.repo_id).url
 
     def fit(
-        self, stage: str, objective: Objective, updates: int, preview: Callable[[int], None], rate_share: float = 1
+        self,
+        stage: str,
+        objective: Objective,
+        updates: int,
+        preview: Callable[[int], None],
+        rate_share: float = 1,
+        losses: Sequence[float] = (),
     ) -> list[float]:
         """Run or resume a stage, leave its averaged weights in `unet`, and return each update's loss.
 
         `preview` is called at each checkpoint, on the main process, with the averaged weights in place.
-        `rate_share` scales the learning rate for this stage.
+        `rate_share` scales the learning rate for this stage. `losses` are those of updates that `unet` has had already.
         """
         options, processes, parameters = self.options, self.processes, list(self.unet.parameters())
         # A smaller eps would blow the rounding error of a near-zero gradient up into a full step.
-        adam = torch.optim.Adam(parameters, self.learning_rate * rate_share, betas=(0.9, 0.99), eps=1e-6, fused=True)
+        # On MPS, some versions of the fused step ignore a scaler's word that the gradients overflowed.
+        rate, fused = self.learning_rate * rate_share, processes.device.type != "mps"
+        adam = torch.optim.Adam(parameters, rate, betas=(0.9, 0.99), eps=1e-6, fused=fused)
         schedule = get_linear_schedule_with_warmup(adam, min(500, updates // 20), updates)
         ema = EMAModel(parameters, options.ema_max_decay, foreach=True)
         optimizer = self._accelerator.prepare(adam)
         parts = {"unet": self.unet, "optimizer": optimizer, "schedule": schedule, "ema": ema}
         if self._accelerator.scaler is not None:
             parts["scaler"] = self._accelerator.scaler
-        losses, unread = self._resume(stage, parts), []
+        losses, unread = self._resume(stage, parts) or list(losses), []
+        # A run that was made longer goes on from its place in the longer schedule.
+        schedule.last_epoch, adam.param_groups[0]["lr"] = len(losses), rate * schedule.lr_lambdas[0](len(losses))
 
         def show(done: int) -> None:
             if processes.is_main:
@@ -144,12 +156,13 @@ class Trainer:
         if losses:
             show(len(losses))  # the run may have stopped between its checkpoint and that one's picture
         self.unet.train()
-        with processes.progress(stage, total=updates, initial=len(losses), unit="update") as bar:
+        bar = processes.progress(stage, total=updates, initial=len(losses), unit="update")
+        with bar, own_randomness(processes.device) as reseed:
             ahead = range(len(losses), updates)
             batches = self._compiling(self._batches(stage, objective.examples, ahead), len(ahead) * self._stages)
             for done, batch in enumerate(batches, len(losses) + 1):
                 (dropout,) = generators_for(options.seed, [done], f"dropout {stage} {processes.index}")
-                torch.manual_seed(dropout.initial_seed())
+                reseed(dropout.initial_seed())
                 unread.append(self._update(objective, batch, optimizer))
                 schedule.step()
                 _average_in(ema, parameters)
@@ -187,13 +200,13 @@ class Trainer:
     def _compiling(self, batches: Iterator[Batch], updates: int) -> Iterator[Batch]:
         """Times the first updates, and compiles the network if `updates` of them would repay that."""
         device = self.processes.device
-        if device.type in _COMPILED_ON and self._forward is self._model:
+        if device.type in _COMPILED_ON and self._may_compile and not is_eager():
             timer = PassTimer(device)
             while timer.is_timing and (batch := next(batches, None)) is not None:
                 with timer.timing():
                     yield batch
             if self.processes.any(timer.repays_compiling(updates)):
-                self._forward = compiled(self._model)
+                self._forward, self._may_compile = compiled(self._model), False
         yield from batches
 
     def _update(self, objective: Objective, batch: Batch, optimizer: Any) -> Tensor:
@@ -202,7 +215,14 @@ class Trainer:
             try:
                 loss = self._accumulate(objective, batch)
                 break
-            except torch.OutOfMemoryError as error:
+            except Exception as error:
+                optimizer.zero_grad()
+                if not is_out_of_memory(error):
+                    if self._forward is self._model:
+                        raise
+                    warn_of("compilation", error)  # the backward pass is compiled only when it first runs
+                    self._forward = self._model
+                    continue
                 # The other processes are already waiting for this one's gradients.
                 if self.processes.count > 1 or self._pieces >= len(batch["noise"]):
                     raise MemoryError(
@@ -210,7 +230,6 @@ class Trainer:
                         "memory; divide train_batch_size and multiply gradient_accumulation_steps by one number"
                     ) from error
                 self._pieces *= 2
-                optimizer.zero_grad()
         self._accelerator.clip_grad_norm_(self.unet.parameters(), self.options.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()

@@ -14,9 +14,7 @@ from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.io import pixels, reports
 from ddim_ext.io.storage import write_image, write_text
 from ddim_ext.models.checkpoints import read_json
-from ddim_ext.models.unets import labels_in_turn
 from ddim_ext.sampler import quiet_pipeline
-from ddim_ext.schedulers.base import BaseScheduler
 
 REPORT_FILE = "report.json"
 
@@ -30,11 +28,6 @@ class TrainingResult:
     def __str__(self) -> str:
         pushed = f", and at {self.url}" if self.url else ""
         return f"{reports.markdown_table(self.figures)}\nThe pipeline and its card are in {self.output_dir}{pushed}"
-
-
-def schedule_settings(scheduler: BaseScheduler) -> dict[str, Any]:
-    """The model's options, as a run's settings record them."""
-    return {key: value for key, value in scheduler.model_options.items() if key != "bounded_data"}
 
 
 def write_report(folder: Path, **content: Any) -> None:
@@ -53,7 +46,7 @@ def sample_sheet(unet: Any, scheduler: Any, precision: str) -> Image.Image:
     pipe = quiet_pipeline(unet, scheduler, precision)
     count = 16 if pipe.image_shape[1] <= 64 else 4
     noise = draw_noise(generators_for(0, range(count), "preview"), pipe.image_shape)
-    labels = labels_in_turn(range(count), pipe.num_classes)
+    labels = pipe.classes.in_turn(range(count)) if pipe.classes else None
     images = pipe(latents=noise, class_labels=labels, output_type="pt").images
     return pixels.square_sheet(pixels.quantize(images.nan_to_num()))
 
@@ -69,6 +62,12 @@ def loss_curve(losses: Sequence[float]) -> list[tuple[float, float]]:
     """At most a hundred points, each the mean of a run of updates."""
     runs = np.array_split(np.arange(len(losses)), min(100, len(losses)))
     return [(int(run[-1]) + 1, float(np.mean(losses[run[0] : run[-1] + 1]))) for run in runs]
+
+
+def losses_from(curve: Sequence[Sequence[float]]) -> list[float]:
+    """A loss for each update, as far as a curve keeps them."""
+    ends, means = zip(*curve, strict=True)
+    return np.repeat(means, np.diff(ends, prepend=0)).tolist()
 
 
 def write_loss_plot(folder: Path, curves: Mapping[str, Sequence[tuple[float, float]]]) -> None:

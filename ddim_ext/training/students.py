@@ -5,6 +5,7 @@ from typing import Any
 
 from diffusers import UNet2DModel
 
+from ddim_ext.models.classes import Classes
 from ddim_ext.options import DistillOptions
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 
@@ -54,6 +55,7 @@ def trainable_copy(teacher: UNet2DModel) -> UNet2DModel:
     channels = teacher.config.in_channels
     config = {key: value for key, value in teacher.config.items() if not key.startswith("_")}
     student = UNet2DModel.from_config(config | {"dropout": 0.0, "out_channels": channels})
-    weights = teacher.state_dict()
+    classes, weights = Classes.of_model(teacher.config), teacher.state_dict()
+    student.register_to_config(**classes.config if classes else {})
     student.load_state_dict(weights | {name: weights[name][:channels] for name in ("conv_out.weight", "conv_out.bias")})
     return student

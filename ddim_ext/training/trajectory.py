@@ -12,7 +12,7 @@ from ddim_ext.core.denoiser import NetworkCall, denoiser_of
 from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.core.plans import Step, sample
 from ddim_ext.io.shards import Shards
-from ddim_ext.models.unets import label_conditions, labels_in_turn
+from ddim_ext.models.unets import label_conditions, rows_in_turn
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.sampler import Sampler
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
@@ -66,7 +66,7 @@ class TeacherPaths:
     def __call__(self, draw: Draw) -> Batch:
         states = torch.stack([self._shards.read(*divmod(index, self._per_file)) for index in draw.indices])
         noise = draw_noise(generators_for(self._seed, draw.indices, _PURPOSE), self._shape)
-        labels = labels_in_turn(draw.indices, self._num_classes)
+        labels = rows_in_turn(draw.indices, self._num_classes)
         return {"noise": noise, "states": states} | ({} if labels is None else {"labels": labels})
 
 

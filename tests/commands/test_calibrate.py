@@ -37,3 +37,27 @@ def test_other_weights_are_refused_but_not_another_precision(folder, tmp_path):
     shutil.copy(folder / "scheduler_config.json", tmp_path)
     with pytest.raises(ValueError, match="calibration of a local model"):
         GeneralizedDDIMPipeline.from_pretrained(tmp_path)
+
+
+def test_a_calibration_is_identified_in_settings_and_not_copied(folder, tmp_path):
+    ddim_ext.sample(str(folder), 1, tmp_path)
+    assert (tmp_path / "settings.json").stat().st_size < 3000 < (folder / "scheduler_config.json").stat().st_size
+
+
+def test_a_calibration_follows_its_model_and_no_correction_to_it(checkpoint, tmp_path):
+    model = shutil.copytree(checkpoint, tmp_path / "old" / "models" / "mine")
+    arguments = ["--num_inference_steps", "1", "--max_network_calls", "900"]
+    main(["calibrate", str(model), *arguments, "--output_dir", str(tmp_path / "old" / "calibration")])
+    new = shutil.move(tmp_path / "old", tmp_path / "new")
+    assert GeneralizedDDIMPipeline.from_pretrained(new / "calibration").scheduler.step_counts == [1]
+    settings = new / "calibration" / "settings.json"
+    settings.write_text(settings.read_text().replace("model_from_here", "unknown"))  # as in version 1
+    assert GeneralizedDDIMPipeline.from_pretrained(new / "calibration").scheduler.step_counts == [1]
+
+    config = new / "models" / "mine" / "scheduler" / "scheduler_config.json"
+    config.write_text(config.read_text().replace("epsilon", "v_prediction"))
+    shutil.copy(new / "calibration" / "scheduler_config.json", config.parent.parent)
+    for name in ("calibration", "models/mine"):
+        with pytest.raises(ValueError, match="another noise schedule or prediction_type"):
+            GeneralizedDDIMPipeline.from_pretrained(new / name)
+    assert ddim_ext.sample(str(new / "models" / "mine"), 1, tmp_path / "out", scheduler="ode").num_new == 1

@@ -11,8 +11,8 @@ from helpers import flags, launch_two, random_images
 import ddim_ext
 from ddim_ext.cli import main
 from ddim_ext.core import metrics
+from ddim_ext.data.sources import open_images
 from ddim_ext.evaluation.features import Dinov2, Extractor
-from ddim_ext.io.images import open_images
 
 
 def folder_of(path, images):

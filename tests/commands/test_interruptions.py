@@ -25,6 +25,7 @@ from ddim_ext.io import shards
 SAMPLING = flags(num_inference_steps=3, batch_size=2, precision="fp32")
 TRAINING = flags(train_batch_size=2, checkpointing_steps=2, mixed_precision="no", output_dir="out")
 DISTILLING = ["distill", "--teacher", "MODEL", *TRAINING, *flags(num_eval_images=1, target_steps=2)]
+TRIAL_PASSES = 2  # each start compares the twin with its model
 # Each job's arguments, and the most network passes that can be under way in it and not yet saved, pictures included.
 JOBS = {
     "sample": (["sample", "MODEL", *SAMPLING, *flags(num_images=24, eta=1, output_dir="out")], 6),
@@ -132,7 +133,7 @@ def test_a_stopped_job_keeps_its_work_and_ends_as_an_unbroken_one(job, fault, sh
 
     repeated, *resumed = run(arguments, tmp_path)
     assert resumed == unbroken
-    assert stop + repeated <= passes + unsaved < passes + stop
+    assert stop + repeated - TRIAL_PASSES <= passes + unsaved < passes + stop
 
 
 def test_of_two_jobs_aimed_at_one_folder_the_second_is_refused(job, tmp_path):

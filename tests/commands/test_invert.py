@@ -5,7 +5,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import ddim_ext
-from ddim_ext.io.images import open_images
+from ddim_ext.data.sources import open_images
 
 
 def test_invert_saves_the_pipelines_latents_and_resumes(checkpoint, image_folder, tmp_path, monkeypatch):

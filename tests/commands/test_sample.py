@@ -6,7 +6,7 @@ from filelock import FileLock
 from helpers import flags, launch_two, read_pngs
 
 import ddim_ext
-from ddim_ext.io.images import open_images
+from ddim_ext.data.sources import open_images
 
 OPTIONS = {"num_images": 5, "num_inference_steps": 3, "precision": "fp32", "eta": 0.5}
 

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import error_of
+import zoo
+from diffusers import ScoreSdeVePipeline, ScoreSdeVeScheduler
+from helpers import error_of, tiny_unet
+from safetensors.torch import save_file
 
 import ddim_ext
 from ddim_ext import GeneralizedDDIMPipeline
@@ -80,3 +83,21 @@ def test_nothing_in_a_checkpoint_runs_as_code(checkpoint, tmp_path):
     (folder / "unet" / "config.json").write_text('{"_class_name": "UNet2DModel", "quantization_config": {"a": 1}}')
     assert "quantized" in error_of("sample", folder, "--output_dir", tmp_path / "out")
     assert not sign.exists()
+
+
+def test_a_null_in_a_schedule_is_an_error(checkpoint, tmp_path):
+    path = shutil.copytree(checkpoint, tmp_path / "model") / "scheduler" / "scheduler_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"beta_end": None}))
+    assert "beta_end is null" in error_of("sample", tmp_path / "model")
+
+
+def test_a_converted_ncsnpp_file_loads(tmp_path):
+    unet = tiny_unet(time_embedding_type="fourier")
+    ScoreSdeVePipeline(unet, ScoreSdeVeScheduler()).save_pretrained(tmp_path)
+    tensors = unet.state_dict() | {"time_proj.W": unet.time_proj.weight.clone()}
+    save_file(tensors, tmp_path / "unet" / "diffusion_pytorch_model.safetensors")
+    assert GeneralizedDDIMPipeline.from_pretrained(tmp_path).unet.time_proj.weight.equal(unet.time_proj.weight)
+
+
+def test_another_kind_of_pipeline_is_called_by_its_name():
+    assert "is a DiTPipeline with no unet" in error_of("sample", zoo.FOLDER / "dit")

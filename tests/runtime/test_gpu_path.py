@@ -8,10 +8,9 @@ import pytest
 import torch
 from accelerate import PartialState
 from diffusers import DDIMScheduler
-from helpers import generator, read_pngs, rmse, tiny_unet
+from fake_gpu import Recorder, pipeline, run, trained_weights, with_room_for
+from helpers import read_pngs, rmse, tiny_unet
 from safetensors.torch import load_file
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import ddim_ext
 from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, ProbabilityFlowScheduler
@@ -24,58 +23,6 @@ from ddim_ext.training.halving import Halving
 from ddim_ext.training.trajectory import Trajectory
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-SHORT = {"train_batch_size": 4, "mixed_precision": "no"}
-
-
-class Recorder(TorchDispatchMode):
-    """A graph: replaying it repeats the operators on the same memory, and none of the Python between them."""
-
-    def __init__(self):
-        super().__init__()
-        self.operators = []
-
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True
-
-    def __torch_dispatch__(self, operator, types, inputs=(), keywords=None):
-        output = operator(*inputs, **keywords or {})
-        self.operators.append((operator, inputs, keywords or {}, output))
-        return output
-
-    def replay(self):
-        for operator, inputs, keywords, output in self.operators:
-            for kept, new in zip(tree_leaves(output), tree_leaves(operator(*inputs, **keywords)), strict=True):
-                if isinstance(kept, torch.Tensor) and kept.data_ptr() != new.data_ptr():
-                    kept.copy_(new)
-
-    def copies_from_the_host(self):
-        """A host scalar is only a kernel's argument."""
-        found = []
-        for operator, inputs, _, output in self.operators:
-            tensors = [each for each in tree_leaves([inputs, output]) if isinstance(each, torch.Tensor)]
-            if any(each.is_meta for each in tensors) and any(each.is_cpu and each.ndim for each in tensors):
-                found.append(operator)
-        return found
-
-
-@pytest.fixture
-def recorded(monkeypatch):
-    """Turns graphs on for the CPU and the meta device, and lists them."""
-    made, capture = [], graphs.Graphs._capture
-
-    def record(self, work):
-        if self._device.type == "cuda":
-            graph, output = capture(self, work)
-        else:
-            with Recorder() as graph:
-                output = work()
-        made.append(graph)
-        return graph, output
-
-    monkeypatch.setattr(graphs, "GRAPH_DEVICES", ("cuda", "cpu", "meta"))
-    monkeypatch.setattr(graphs.Graphs, "_capture", record)
-    return made
 
 
 @pytest.fixture(scope="module")
@@ -89,16 +36,6 @@ def schedulers():
         "calibrated": ddim_ext.calibrate(pipe, 3, max_network_calls=1200),
         "stock": DDIMScheduler(beta_end=0.005),
     }
-
-
-def pipeline(scheduler, device="cpu", precision="fp32"):
-    pipe = GeneralizedDDIMPipeline(tiny_unet(num_class_embeds=3).to(device), scheduler)
-    pipe.precision = precision
-    return pipe
-
-
-def run(pipe, seed, size=2, steps=3):
-    return pipe(size, steps, generator(seed), class_labels=seed % 3, output_type="pt").images
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -160,22 +97,6 @@ def test_moving_a_pipeline_frees_its_graphs_at_once(recorded):
         gc.enable()
 
 
-@pytest.fixture
-def compiles(monkeypatch):
-    """Makes every job long enough to compile, allows no graph break, and lists what was compiled."""
-    traced, compile_model = [], torch.compile
-    torch.compiler.reset()
-
-    def backend(graph, _):
-        traced.append(graph)
-        return graph
-
-    monkeypatch.setattr(compiling, "_BREAK_EVEN", {"cpu": 0, "cuda": 0})
-    monkeypatch.setattr(loop, "_COMPILED_ON", ("cpu", "cuda"))
-    monkeypatch.setattr(torch, "compile", lambda model, **_: compile_model(model, fullgraph=True, backend=backend))
-    return traced
-
-
 def test_a_compiled_network_is_traced_once_and_never_inside_a_graph(request):
     expected = run(pipeline(ProbabilityFlowScheduler()), 4)
     compiles, recorded = map(request.getfixturevalue, ("compiles", "recorded"))
@@ -210,15 +131,6 @@ def test_no_training_loss_reads_from_the_device(name):
     }
     objective.loss(lambda sample, t, _=None: unet(sample, t.to("meta")).sample, batch).backward()
     assert unet.conv_in.weight.grad.is_meta and all(modes) and bool(modes) == (name == "halving")
-
-
-def trained_weights(job, checkpoint, images, folder, **options):
-    if job == "train":
-        ddim_ext.train(images, 6, checkpoint, **SHORT | options, output_dir=folder)
-    else:
-        options |= {"start_steps": 8, "steps_per_stage": 6, "num_eval_images": 1}
-        ddim_ext.distill(checkpoint, images, **SHORT | options, output_dir=folder)
-    return load_file(folder / "unet" / "diffusion_pytorch_model.safetensors")
 
 
 @pytest.mark.parametrize("job", ["train", "distill"])
@@ -269,17 +181,6 @@ def test_the_default_batch_follows_the_devices_memory(monkeypatch):
         return devices.default_batch_size(torch.device("cuda"), (3, side, side))
 
     assert [batch_size(8, 32), batch_size(80, 32), batch_size(8, 256), batch_size(8, 2048)] == [256, 1024, 4, 1]
-
-
-def with_room_for(images, monkeypatch, owner, name, position):
-    method = getattr(owner, name)
-
-    def limited(*arguments):
-        if len(arguments[position]) > images:
-            raise torch.OutOfMemoryError
-        return method(*arguments)
-
-    monkeypatch.setattr(owner, name, limited)
 
 
 def test_sampling_shrinks_its_batch_when_memory_runs_out(checkpoint, tmp_path, monkeypatch):

@@ -24,10 +24,12 @@ def test_the_tuned_network_computes_the_same_function(architecture, precision, t
 
 def test_half_precision_leaves_the_timestep_and_the_label_unrounded():
     unet, seen = tiny_unet(num_class_embeds=3), []
+    network = Network(unet, "bf16")
     unet.mid_block.resnets[0].time_emb_proj.register_forward_hook(lambda _, __, output: seen.append(output))
     inputs = torch.randn(2, 3, 8, 8), torch.tensor([999, 3]), torch.tensor([0, 2])
     unet(*inputs)
-    Network(unet, "bf16")(*inputs)
+    network(*inputs)  # whose layers share their originals' hooks
+    assert network.dtype == torch.bfloat16
     torch.testing.assert_close(*seen)
 
 
@@ -38,7 +40,7 @@ def test_half_precision_adds_no_tint(monkeypatch):
         return (Network(unet, "bf16")(sample, t) - unet(sample, t).sample).mean((0, 2, 3)).norm()
 
     corrected = tint()
-    monkeypatch.setattr("ddim_ext.runtime.network.remove_drift", lambda *_: None)
+    monkeypatch.setattr("ddim_ext.runtime.trial._remove_drift", lambda *_: None)
     assert corrected < tint() / 2
 
 

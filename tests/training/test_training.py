@@ -13,6 +13,9 @@ from huggingface_hub import ModelCard
 from PIL import Image
 
 import ddim_ext
+from ddim_ext.data.sources import open_images
+from ddim_ext.options import TrainOptions
+from ddim_ext.training.architectures import new_unet
 from ddim_ext.training.data import Updates
 from ddim_ext.training.denoising import Denoising
 
@@ -154,3 +157,10 @@ def test_bad_input_is_refused_before_training(checkpoint, image_folder, tmp_path
         with pytest.raises(ValueError, match=cause):
             ddim_ext.train(str(data), **options, output_dir=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("resolution", "attends"), [(256, True), (250, False), (299, False)])
+def test_attention_is_left_out_where_an_odd_side_keeps_the_middle_large(image_folder, resolution, attends):
+    images = open_images(image_folder)
+    unet = new_unet(images, images.survey(), TrainOptions(image_folder, resolution=resolution, output_dir=""))
+    assert unet.config.sample_size == resolution and (unet.mid_block.attentions[0] is not None) == attends

@@ -75,6 +75,9 @@ class Family(ABC):
         for key, harmless in cls.unsupported.items():
             if config.get(key) not in (None, harmless):
                 raise ValueError(f"ddim-ext cannot honour {key}={config[key]!r} in the scheduler config")
+        for each in fields(cls):
+            if each.name in config and config[each.name] is None and each.default is not None:
+                raise ValueError(f"{each.name} is null in the scheduler config; give it a value")
         return {key: config[key] for key in cls.config_keys() if config.get(key) is not None}
 
     @abstractmethod

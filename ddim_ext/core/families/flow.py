@@ -65,11 +65,11 @@ class Flow(Family):
         # A swap between stock classes leaves the last one's keys behind, after those of the class in use.
         name, shifts = config.get("_class_name"), [key for key in config if key in ("shift", "flow_shift")]
         if name in _EULER_AND_HEUN or (name is None and shifts[:1] == ["shift"]):
-            config = {**config, "flow_shift": None, "prediction_type": None, "final_sigmas_type": None}
+            config = _without(config, "flow_shift", "prediction_type", "final_sigmas_type")
         elif config.get("flow_shift") is not None:
             if config.get("use_flow_sigmas") is False:
                 raise ValueError("ddim-ext cannot honour use_flow_sigmas=False in a flow model's scheduler config")
-            config = {**config, "shift": None}
+            config = _without(config, "shift")
         elif name is not None and "prediction_type" not in config:
             raise ValueError(f"ddim-ext cannot honour the config of a {name}")
         return super().options_from(config)
@@ -160,6 +160,10 @@ class Flow(Family):
 
     def _shifted(self, shares: Any) -> Any:
         return self._factor * shares / (self._factor * shares + (1 - shares))
+
+
+def _without(config: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in keys}
 
 
 FAMILY = Flow

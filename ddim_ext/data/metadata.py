@@ -27,12 +27,13 @@ def rows_by_picture(tables: Sequence[File], image_column: str | None) -> dict[st
     keys = [column_key(f"{image_column} file_name"), *["filename"] * (image_column in (None, "image"))]
     found: dict[str, list[Row]] = {}
     for table in tables:
-        for row in _rows(table):
-            if name := next((str(row[key]) for key in keys if row.get(key)), None):
-                name = unicodedata.normalize("NFC", name).replace("\\", "/")
-                found.setdefault(posixpath.normpath(posixpath.join(table.folder, name)), []).append(row)
-            elif any(key in row for key in keys):
+        rows = list(_rows(table))
+        key = next((key for key in keys if any(key in row for row in rows)), None)
+        for row in rows if key else ():
+            if not (name := row.get(str(key))):
                 raise ValueError(f"a row of {table.name} has no file_name: {str(row)[:80]}")
+            name = unicodedata.normalize("NFC", str(name)).replace("\\", "/")
+            found.setdefault(posixpath.normpath(posixpath.join(table.folder, name)), []).append(row)
     return found
 
 
@@ -44,6 +45,8 @@ def _rows(table: File) -> Iterator[Row]:
                 yield cells
     except UnicodeDecodeError as error:
         raise ValueError(f"{table.name} is not UTF-8 text; save it as that (CSV UTF-8, in a spreadsheet)") from error
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{table.name} needs one JSON object on each line, and has {error.doc[:60]!r}") from error
     except (AttributeError, ValueError, csv.Error) as error:
         raise ValueError(f"{table.name} is damaged: {error}") from error
 

@@ -14,7 +14,7 @@ from ddim_ext.io import pixels, reports
 from ddim_ext.models.checkpoints import Checkpoint
 from ddim_ext.options import RuntimeOptions
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.sampler import Sampler
+from ddim_ext.samplers.opening import open_sampler
 from ddim_ext.schedulers.stock import strong_stock_schedulers
 from ddim_ext.specs import saved_scheduler
 
@@ -29,7 +29,7 @@ def best_of(rows: list[dict], schedulers: tuple[str, ...]) -> dict[int, dict]:
 
 def draw_samples(model: str, options: RuntimeOptions, samplers: dict[str, str], folder: Path) -> None:
     processes = Processes(None)
-    sampler, rows = Sampler(model, options, processes.device), {}
+    sampler, rows = open_sampler(model, options, processes.device), {}
     for label, spec in samplers.items():
         sampler.use(sampler.scheduler_named(spec), _PICTURED_CALLS)
         rows[f"{_PICTURED_CALLS} calls: {label}"] = sampler.gathered(processes, _PICTURES)

@@ -12,16 +12,16 @@ from ddim_ext.io.storage import read_tensors
 from ddim_ext.models.checkpoints import SETTINGS_FILE, read_json
 from ddim_ext.options import RuntimeOptions
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.sampler import Sampler
+from ddim_ext.samplers.opening import open_sampler
 
 
 def main(student: str, sweep_dir: Path, /) -> None:
     converged, processes = read_tensors(sweep_dir / "converged.safetensors")[0]["images"], Processes(None)
     seed = read_json(sweep_dir / SETTINGS_FILE)["settings"]["seed"]
-    sampler = Sampler(student, RuntimeOptions(seed=seed), processes.device)
+    sampler = open_sampler(student, RuntimeOptions(seed=seed), processes.device)
     images = sampler.gathered(processes, len(converged))
     error = 2 * pixel_error(images, converged)  # on [−1, 1]
-    print(f"{sampler.calls} calls: error {error:.4f}, sharpness {sharpness(images, converged):.3f}")
+    print(f"{sampler.calls} calls: error {error:.4f}, sharpness {sharpness(images, converged)[0]:.3f}")
 
 
 if __name__ == "__main__":

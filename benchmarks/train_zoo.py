@@ -26,6 +26,7 @@ from zoo_networks import Judge, Policy, demonstrations
 import ddim_ext
 
 BATCH = 64
+GARMENTS = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
 
 
 @cache
@@ -183,7 +184,10 @@ def flow_transformer(source, folder):
     sizes = {"joint_attention_dim": 16, "pooled_projection_dim": 16, "caption_projection_dim": 64}
     model = diffusers.SD3Transformer2DModel(8, 2, 4, 3, 16, 4, **sizes, out_channels=4, pos_embed_max_size=16)
     prompts = torch.randn(NULL_CLASS + 1, 16)  # a fixed embedding of each class stands for a prompt's
-    save_file({"prompts": prompts}, folder / "prompts.safetensors")
+    columns = {}
+    for sign, rows in (("", prompts[:NULL_CLASS]), ("negative_", prompts[NULL_CLASS:])):
+        columns |= {f"{sign}prompt_embeds": rows[:, None].clone(), f"{sign}pooled_prompt_embeds": rows.clone()}
+    save_file(columns, folder / "prompts.safetensors")
 
     def loss():
         latents, labels = draw(*data)
@@ -204,7 +208,9 @@ def dit(source, _):
         latents, labels = draw(*data)
         return ddpm_loss(scheduler, latents, lambda x, t: model(x, t, dropped(labels, 1000)).sample)
 
-    return diffusers.DiTPipeline(fit(model, loss, 4000, rate=3e-3), vae, scheduler)
+    pipe = diffusers.DiTPipeline(fit(model, loss, 4000, rate=3e-3), vae, scheduler)
+    pipe.register_to_config(id2label=dict(enumerate(GARMENTS)))
+    return pipe
 
 
 def policy(_, folder):

@@ -114,16 +114,15 @@ def latent():
 
 def prompts(labels):
     """What `StableDiffusion3Pipeline` takes in place of text, for these classes."""
-    embeddings = load_file(FOLDER / "flow-transformer" / "prompts.safetensors")["prompts"]
-    asked, null = embeddings[labels], embeddings[torch.full_like(labels, NULL_CLASS)]
-    pooled = {"pooled_prompt_embeds": asked, "negative_pooled_prompt_embeds": null}
-    return {"prompt_embeds": asked[:, None], "negative_prompt_embeds": null[:, None], **pooled}
+    columns = load_file(FOLDER / "flow-transformer" / "prompts.safetensors")
+    return {name: column[labels % len(column)] for name, column in columns.items()}
 
 
 def flow_transformer():
     absent = {f"{part}{number}": None for part in ("text_encoder", "tokenizer") for number in ("", "_2", "_3")}
     pipe = _quiet(diffusers.StableDiffusion3Pipeline.from_pretrained(FOLDER / "flow-transformer", **absent))
-    table = prompts(torch.arange(NULL_CLASS + 1))["pooled_prompt_embeds"]
+    columns = prompts(torch.arange(NULL_CLASS))
+    table = torch.cat([columns["pooled_prompt_embeds"], columns["negative_pooled_prompt_embeds"][:1]])
     network = _guided(
         lambda x, t, labels: pipe.transformer(x, table[labels, None], table[labels], t).sample, NULL_CLASS
     )

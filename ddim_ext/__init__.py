@@ -12,6 +12,9 @@ _HOMES = {
     "GeneralizedDDIMScheduler": "ddim_ext.schedulers.generalized_ddim",
     "ProbabilityFlowScheduler": "ddim_ext.schedulers.probability_flow",
     "calibrate": "ddim_ext.calibration.calibrator",
+    "edit": "ddim_ext.commands.edit",
+    "export": "ddim_ext.commands.export",
+    "LatentPipeline": "ddim_ext.pipeline",
     "evaluate": "ddim_ext.commands.evaluate",
     "interpolate": "ddim_ext.commands.interpolate",
     "invert": "ddim_ext.commands.invert",
@@ -32,7 +35,9 @@ if TYPE_CHECKING:
     from ddim_ext.calibration.scheduler import CalibratedScheduler as CalibratedScheduler
     from ddim_ext.commands.distill import distill as distill
     from ddim_ext.commands.doctor import doctor as doctor
+    from ddim_ext.commands.edit import edit as edit
     from ddim_ext.commands.evaluate import evaluate as evaluate
+    from ddim_ext.commands.export import export as export
     from ddim_ext.commands.interpolate import interpolate as interpolate
     from ddim_ext.commands.invert import invert as invert
     from ddim_ext.commands.likelihood import likelihood as likelihood
@@ -41,6 +46,7 @@ if TYPE_CHECKING:
     from ddim_ext.commands.sweep import sweep as sweep
     from ddim_ext.commands.train import train as train
     from ddim_ext.pipeline import GeneralizedDDIMPipeline as GeneralizedDDIMPipeline
+    from ddim_ext.pipeline import LatentPipeline as LatentPipeline
     from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler as GeneralizedDDIMScheduler
     from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler as ProbabilityFlowScheduler
 

@@ -20,6 +20,7 @@ from ddim_ext import options
 COMMANDS: dict[str, Callable[..., options.Options]] = {
     "sample": options.SampleOptions,
     "calibrate": options.CalibrateOptions,
+    "edit": options.EditOptions,
     "invert": options.InvertOptions,
     "interpolate": options.InterpolateOptions,
     "evaluate": options.EvaluateOptions,
@@ -27,6 +28,7 @@ COMMANDS: dict[str, Callable[..., options.Options]] = {
     "sweep": options.SweepOptions,
     "train": options.TrainOptions,
     "distill": options.DistillOptions,
+    "export": options.ExportOptions,
     "push": options.PushOptions,
     "doctor": options.DoctorOptions,
 }

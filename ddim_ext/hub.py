@@ -58,7 +58,9 @@ def push_folder(folder: Path, repo_id: str, private: bool = False) -> PushResult
         staging, has_model = Path(name), _stage(checkpoint, Path(name))
         result = open_repo(repo_id, private)
         there = list_repo_files(result.repo_id)
-        joins_a_model = not checkpoint.has_weights and bool({"config.json", "unet/config.json"} & {*there})
+        joins_a_model = not checkpoint.has_weights and bool(
+            {"config.json", "unet/config.json", "model_index.json"} & {*there}
+        )
         if joins_a_model:
             _require_loads(Checkpoint(staging), _fetched(result.repo_id, CONFIG_FILES + _WEIGHT_FILES))
         else:  # a model keeps its own card
@@ -85,7 +87,9 @@ def _stage(checkpoint: Checkpoint, staging: Path) -> bool:
     config = checkpoint.scheduler_config()
     if checkpoint.has_weights or "calibrations" not in config:
         own = checkpoint.model_config()
-        nearest_stock_pipeline(checkpoint.load_unet(), _scheduler_of(own)).save_pretrained(staging)
+        nearest_stock_pipeline(
+            checkpoint.load_unet(), _scheduler_of(own), checkpoint.load_autoencoder()
+        ).save_pretrained(staging)
         if config != own:
             _scheduler_of(config).save_pretrained(staging)
         _require_loads(Checkpoint(staging), Checkpoint(staging), checkpoint.name)
@@ -111,7 +115,9 @@ def _require_loads(sampler: Checkpoint, model: Checkpoint, name: str = "the cali
         return
     sampler.name = name
     try:
-        if isinstance(scheduler := scheduler_in(sampler, model.model_config()), CalibratedScheduler):
+        scheduler = scheduler_in(sampler, model.model_config())
+        # Another kind of pipeline may be too large to fetch for this.
+        if isinstance(scheduler, CalibratedScheduler) and not model.is_other_pipeline:
             require_bound(scheduler.config, model.load_unet())
     except ValueError as error:
         raise ValueError(f"{name} would not load from the Hub, so nothing was pushed: {error}") from error

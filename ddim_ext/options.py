@@ -33,6 +33,12 @@ _RANGES: dict[str, tuple[float, float]] = {
     "target_steps": (1, 100_000),
     "train_batch_size": (1, 65_536),
     "eta": (0.0, 1.0),
+    "guidance_scale": (0.0, 1000.0),
+    "height": (1, checks.MAX_SIDE),
+    "width": (1, checks.MAX_SIDE),
+    "strength": (0.0, 1.0),
+    "label_dropout": (0.0, 0.9),
+    "baseline_steps": (1, 100_000),
     "num_converged": (1, 1024),
     "num_frames": (2, 1000),
     "num_images": (1, MAX_IMAGES),
@@ -75,7 +81,27 @@ class RuntimeOptions(Options):
 
 
 @dataclass(kw_only=True)
-class SamplerOptions(RuntimeOptions):
+class GuidanceOptions(RuntimeOptions):
+    guidance_scale: float | None = None
+    """Classifier-free guidance, at two passes a call. By default a calibration's own, or the pipeline's, or none."""
+    null_class: int | str | None = None
+    """The class that stands for none, in a model that does not record one."""
+
+
+@dataclass(kw_only=True)
+class PromptOptions(GuidanceOptions):
+    prompt: str | None = None
+    """For a text-to-image pipeline."""
+    prompts_file: Path | None = None
+    """Prompts that take turns: one on each line, or a .safetensors file of the pipeline's embeddings."""
+    negative_prompt: str | None = None
+    height: int | None = None
+    """By default the model's own."""
+    width: int | None = None
+
+
+@dataclass(kw_only=True)
+class SamplerOptions(GuidanceOptions):
     num_inference_steps: int | None = None
     """By default the scheduler's own count if it has one, or else 20."""
     scheduler: str | None = None
@@ -117,7 +143,7 @@ class FeatureOptions(RuntimeOptions, DataOptions):
 
 
 @dataclass
-class SampleOptions(SamplerOptions):
+class SampleOptions(SamplerOptions, PromptOptions):
     """Write images as numbered PNGs. Run it again to complete a stopped job."""
 
     model: Positional[str]
@@ -127,7 +153,7 @@ class SampleOptions(SamplerOptions):
 
 
 @dataclass
-class CalibrateOptions(RuntimeOptions):
+class CalibrateOptions(PromptOptions):
     """Fit a few-step sampler to a checkpoint, with no data and no change to its weights."""
 
     model: Positional[str]
@@ -153,6 +179,44 @@ class InvertOptions(SamplerOptions, LabelledDataOptions):
 
 
 @dataclass
+class EditOptions(SamplerOptions, PromptOptions, LabelledDataOptions):
+    """Change pictures: noise and redraw them, repaint a masked part, or move them to another class or prompt."""
+
+    model: Positional[str]
+    """A Hub id or a folder."""
+    images: Positional[str]
+    """A picture, a folder or any other data."""
+    strength: float | None = None
+    """How far the pictures are noised, from 0 to 1. By default 0.5, or 1 with a mask or a source."""
+    mask: Path | None = None
+    """White where they are to be repainted: one picture, or a folder with one of each picture's name."""
+    source_class: int | str | None = None
+    """Invert the pictures under this class, in place of noising them."""
+    source_prompt: str | None = None
+    """The same for a text-to-image pipeline."""
+    num_images: int | None = None
+    """Edit only the first so many."""
+    output_dir: Path = Path("edits")
+
+
+@dataclass
+class ExportOptions(Options):
+    """Write a whole sampler as one file, which runs without ddim-ext or diffusers."""
+
+    model: Positional[str]
+    """A Hub id or a folder."""
+    file: Positional[Path]
+    """Ends in .pt2 for torch.export, or in .onnx."""
+    num_inference_steps: int | None = None
+    """By default the scheduler's own count if it has one, or else 20."""
+    scheduler: str | None = None
+    """As `ddim-ext sample` takes it. It must be deterministic."""
+    guidance_scale: float | None = None
+    null_class: int | str | None = None
+    """The class that stands for none, in a model that does not record one."""
+
+
+@dataclass
 class InterpolateOptions(SamplerOptions):
     """Move on the sphere between two images or seeds, and write a strip and a GIF."""
 
@@ -167,7 +231,7 @@ class InterpolateOptions(SamplerOptions):
 
 
 @dataclass
-class EvaluateOptions(SamplerOptions, FeatureOptions):
+class EvaluateOptions(SamplerOptions, PromptOptions, FeatureOptions):
     """Measure FID, KID, precision and recall against reference images."""
 
     samples: Positional[str]
@@ -193,13 +257,13 @@ class LikelihoodOptions(RuntimeOptions, LabelledDataOptions):
 
 
 @dataclass
-class SweepOptions(FeatureOptions):
+class SweepOptions(PromptOptions, FeatureOptions):
     """Compare samplers at several step counts, on the same noises. Run it again to resume or to add more."""
 
     model: Positional[str]
     """A Hub id or a folder."""
     schedulers: tuple[str, ...] = ("ode", "ddim", "ddim:eta=0.2", "ddim:eta=0.5", "ddpm", "sigma_hat")
-    """Each as `ddim-ext sample --scheduler` takes it."""
+    """Each as `ddim-ext sample --scheduler` takes it. stock stands for the strong stock configurations."""
     num_inference_steps: tuple[int, ...] = (5, 10, 20)
     num_images: int = 32
     """Images for each cell."""
@@ -207,6 +271,10 @@ class SweepOptions(FeatureOptions):
     """How many of them are compared with their converged image, which costs 100 float32 calls each."""
     reference: str | None = None
     """Images to measure FID and KID against."""
+    baseline: str | None = None
+    """The one of the schedulers that each row is compared with. By default the first."""
+    baseline_steps: int | None = None
+    """By default each row's own step count, or the nearest that the baseline has."""
     output_dir: Path = Path("sweep")
 
 
@@ -259,6 +327,8 @@ class TrainOptions(LoopOptions):
     """From scratch. By default the images' own size, up to 256."""
     class_conditional: bool = False
     """From scratch: condition on the data's labels."""
+    label_dropout: float | None = None
+    """The share of labels that become the null class, which guidance needs. By default 0.1; 0 trains none."""
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,37 +18,51 @@ from ddim_ext.calibration.scheduler import CalibratedScheduler
 from ddim_ext.core.clipping import clipped_share
 from ddim_ext.core.denoiser import NetworkCall, denoiser_of
 from ddim_ext.core.noise import draw_noise, generators_for, shared_generators, slerp
-from ddim_ext.core.plans import Plan, Step
+from ddim_ext.core.plans import Plan
 from ddim_ext.core.tensors import working_dtype
-from ddim_ext.io import pixels
-from ddim_ext.models.checkpoints import HUB_KEYWORDS, SCHEDULER_FILE, Checkpoint, read_json
+from ddim_ext.editing import Editor, strength_for
+from ddim_ext.io import masks, pixels
+from ddim_ext.io.pixels import Images
+from ddim_ext.models.checkpoints import (
+    HUB_KEYWORDS,
+    IS_LATENT,
+    SCHEDULER_FILE,
+    SUPERSEDES,
+    Checkpoint,
+    digest_of,
+)
 from ddim_ext.models.classes import Classes
-from ddim_ext.models.codecs import PixelCodec
-from ddim_ext.models.sampling import Generators, run_plan
-from ddim_ext.models.unets import image_shape, label_conditions, rows_in_turn
+from ddim_ext.models.codecs import Codec, LatentCodec, PixelCodec
+from ddim_ext.models.guidance import Guidance, guided
+from ddim_ext.models.sampling import Generators, StateCallback, following, run_plan
+from ddim_ext.models.unets import label_conditions, rows_in_turn, sample_shape
 from ddim_ext.runtime.network import Network
 from ddim_ext.schedulers.base import BaseScheduler
+from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 from ddim_ext.schedulers.steps import has_plan, step_count
 from ddim_ext.schedulers.stock import nearest_stock_pipeline, run_scheduler, to_oneself
-from ddim_ext.specs import model_config_of, scheduler_in
+from ddim_ext.specs import default_solver, model_config_of, scheduler_in
 
 Labels = int | str | Sequence[int | str] | Tensor | None
-Images = Image.Image | Sequence[Image.Image] | Tensor
 StepCallback = Callable[["GeneralizedDDIMPipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
 
 _PROBED_NOISES = 3
 
 
 class GeneralizedDDIMPipeline(DiffusionPipeline):
-    """Samples, inverts and interpolates with a `UNet2DModel`, which it never modifies.
+    """Samples, edits, inverts and interpolates with a `UNet2DModel`, which it never modifies.
 
     Attributes:
         precision: `auto` runs the network in half precision where the hardware has it natively.
             `fp32` is exact; `bf16` and `fp16` force a choice. The sampler's state is float32 in all.
+        guidance_scale: for calls that give none. By default it is a calibration's own, or else 1, which is no guidance.
+        null_class: the class that stands for none, in a model that does not record one.
     """
 
     model_cpu_offload_seq = "unet"
     precision = "auto"
+    guidance_scale: float | None = None
+    null_class: int | str | None = None
     _network: Network | None = None
     _weights_may_change = True
 
@@ -75,19 +90,22 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             config = model_config_of(checkpoint) if unet is None else checkpoint.model_config()
             scheduler = scheduler_in(checkpoint, config)
         source = checkpoint.weights_source if unet is None else checkpoint
-        pipeline = cls(source.load_unet(**options) if unet is None else unet, scheduler)
+        unet = source.load_unet(**options) if unet is None else unet
+        pipeline = (
+            LatentPipeline(source.load_autoencoder(**options), unet, scheduler)
+            if source.is_latent
+            else cls(unet, scheduler)
+        )
         pipeline.register_to_config(_name_or_path=source.name)
         pipeline.precision = precision
         return pipeline
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:
         """Save with stock class names only. Plain diffusers loads the nearest stock scheduler, and we ours."""
-        added = Path(save_directory, SCHEDULER_FILE)
-        if isinstance(self.scheduler, CalibratedScheduler) and added.is_file():
-            own = self.scheduler.config.calibrations
-            if read_json(added).get("calibrations", own) != own:
-                raise ValueError(f"{added} is another calibration, which would load in place of this one; move it")
-        nearest_stock_pipeline(self.unet, self.scheduler).save_pretrained(str(save_directory), *args, **options)
+        stock = nearest_stock_pipeline(self.unet, self.scheduler, self.autoencoder)
+        if (earlier := Path(save_directory, SCHEDULER_FILE)).is_file():
+            stock.register_to_config(**{SUPERSEDES: digest_of(earlier)})
+        stock.save_pretrained(str(save_directory), *args, **options)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_network": None}  # prepacked weights cannot be copied, and are rebuilt on use
@@ -106,18 +124,62 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         return known
 
     @property
-    def image_shape(self) -> tuple[int, int, int]:
-        """Channels, height and width."""
-        return image_shape(self.unet.config)
+    def autoencoder(self) -> Any:
+        return getattr(self, "vqvae", None)
 
     @property
-    def num_classes(self) -> int | None:
-        return getattr(self.unet.config, "num_class_embeds", None)
+    def codec(self) -> Codec:
+        if self.autoencoder is not None:
+            return LatentCodec(self.autoencoder)
+        is_ours = isinstance(self.scheduler, BaseScheduler)
+        return PixelCodec(*self.scheduler.family.pixel_range) if is_ours else PixelCodec()
+
+    @property
+    def sample_shape(self) -> tuple[int, int, int]:
+        """Channels, height and width of the noise."""
+        return sample_shape(self.unet.config)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """The same of a picture."""
+        return self.codec.image_shape(self.sample_shape)
+
+    def sample_shape_for(self, height: int | None, width: int | None) -> tuple[int, int, int]:
+        (channels, *own), reduction = self.sample_shape, self.codec.reduction
+        sides = [side or usual * reduction for side, usual in zip((height, width), own, strict=True)]
+        _check_size(self.unet, sides, reduction)
+        return channels, sides[0] // reduction, sides[1] // reduction
 
     @property
     def classes(self) -> Classes | None:
         """A conditional model's class `numbers`, and their `names` if it has them."""
-        return Classes.of_model(self.unet.config)
+        classes = Classes.of_model(self.unet.config)
+        return classes and classes.with_null(self.null_class)
+
+    @property
+    def num_classes(self) -> int | None:
+        return len(classes) if (classes := self.classes) else None
+
+    def guidance(self, scale: float | None = None) -> Guidance | None:
+        """None where there is none."""
+        scales = scale, self.guidance_scale, self.scheduler.config.get("guidance_scale"), 1
+        checks.number("guidance_scale", scale := next(each for each in scales if each is not None), 0, 1000)
+        if scale == 1:
+            return None
+        classes = self.classes
+        if classes is None or classes.null_row is None:
+            lack = (
+                "is not class-conditional"
+                if classes is None
+                else "has no null class; if it was trained with one, name it with null_class"
+            )
+            raise ValueError(f"guidance_scale={scale} needs a model with a null class, and this one {lack}")
+        return Guidance(float(scale), classes.null_row)
+
+    def scheduler_at(self, guidance: Guidance | None) -> Any:
+        """A calibration gives way to the default solver at another guidance than its own."""
+        is_calibration = isinstance(self.scheduler, CalibratedScheduler)
+        return self.scheduler.for_guidance(guidance.scale if guidance else 1) if is_calibration else self.scheduler
 
     @torch.no_grad()
     def __call__(
@@ -130,11 +192,17 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         output_type: str = "pil",
         callback_on_step_end: StepCallback | None = None,
         return_dict: bool = True,
+        *,
+        guidance_scale: float | None = None,
+        image: Images | None = None,
+        strength: float | None = None,
+        mask_image: Images | None = None,
+        source_labels: Labels = None,
     ) -> Any:
-        """Make images.
+        """Make images, or edit them.
 
         Args:
-            batch_size: by default, as many as there are latents, generators or labels, or else 1.
+            batch_size: by default, as many as there are images, latents, generators or labels, or else 1.
             num_inference_steps: by default the scheduler's own count if it has one, or else 20.
             generator: one for the batch, or a list with one for each image.
             latents: unit Gaussian noise to start from, or the result of `invert`.
@@ -142,46 +210,96 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             output_type: `pil`; `pt` or `np` for floats in [0, 1]; `latent` for the unclamped last state.
             callback_on_step_end: called as `(pipe, index, timestep, {"latents": state})`. It may return
                 that dictionary with other latents.
+            guidance_scale: above 1, images follow their class more closely. Each call is then two passes.
+            image: pictures to edit, as `invert` takes them.
+            strength: how far they are noised, from 0 to 1. By default 0.5, or 1 with a mask or `source_labels`.
+            mask_image: white where they are to be repainted.
+            source_labels: their present classes. They are then inverted under those, and not noised.
         """
         checks.one_of("output_type", output_type, ("pil", "pt", "np", "latent"))
-        if batch_size is None:
-            batch_size = next(filter(None, map(_length, (latents, generator, class_labels))), 1)
-        checks.whole_number("batch_size", batch_size, 1)
-        if isinstance(generator, list) and len(generator) != batch_size:
-            raise ValueError(f"got {len(generator)} generators for {batch_size} images")
-        if latents is not None and (
-            latents.ndim != 4 or latents.shape[:2] != (batch_size, self.unet.config.in_channels)
-        ):
-            expected = f"({batch_size}, {self.unet.config.in_channels}, height, width)"
-            raise ValueError(f"latents must have shape {expected}; got {tuple(latents.shape)}")
-        network, scheduler = self.checked_network(), self.scheduler
-        device, steps = self._device_of(network), step_count(scheduler, num_inference_steps)
-        if latents is None:
-            latents = randn_tensor((batch_size, *self.image_shape), generator, device, torch.float32)
+        pictures = None if image is None else pixels.as_batch(image, self.image_shape)
+        batch_size = _batch_size(batch_size, generator, pictures, latents, class_labels)
+        network, guidance = self.checked_network(), self.guidance(guidance_scale)
+        device, steps = self._device_of(network), step_count(self.scheduler, num_inference_steps)
+        scheduler, labels = self.scheduler_at(guidance), self.checked_labels(class_labels, batch_size)
 
-        def after_step(index: int, state: Tensor) -> Tensor:
+        def after_step(index: int, timestep: Tensor, state: Tensor) -> Tensor:
             assert callback_on_step_end is not None
-            changes = callback_on_step_end(self, index, scheduler.timesteps[index], {"latents": state})
+            changes = callback_on_step_end(self, index, timestep, {"latents": state})
             return changes.get("latents", state) if changes else state
 
-        def after_plan_step(index: int, step: Step) -> Tensor:
-            return after_step(index, step.state)
-
         callback = None if callback_on_step_end is None else after_step
-        start, labels = self._checked_start(latents, class_labels)
         # A callback may change the network between two steps.
         call: NetworkCall = network if callback is None else lambda *given, **named: self.network(*given, **named)
+        if image is None or pictures is None:
+            if not (strength is mask_image is source_labels is None):
+                raise ValueError("strength, mask_image and source_labels need an image to edit")
+            start = self._start(latents, batch_size, generator, device)
+            samples = self._sample(call, scheduler, steps, start, device, labels, guidance, generator, callback)
+            decode = partial(self.to_images, samples)
+        else:
+            if latents is not None:
+                raise ValueError("give an image or latents, not both")
+            _check_size(self.unet, pictures.shape, self.codec.reduction)
+            pictures = pictures.to(device, working_dtype(pictures)).expand(batch_size, -1, -1, -1)
+            mask = None if mask_image is None else masks.as_batch(mask_image, image, pictures.shape).to(device)
+            strength, source = strength_for(strength, not (mask_image is source_labels is None)), None
+            if source_labels is not None:
+                source = partial(call, class_labels=self.checked_labels(source_labels, batch_size))
+            editor = Editor(
+                scheduler,
+                self._solver(),
+                self.codec,
+                steps,
+                generator,
+                None,
+                callback,
+                self.progress_bar,
+                self.needs_clipping,
+            )
+            samples = editor.samples(
+                partial(guided(call, guidance), **label_conditions(labels)), pictures, strength, mask, source
+            )
+            decode = partial(editor.pictures, pictures, samples, strength, mask)
+        images = samples if output_type == "latent" else _formatted(decode(), output_type)
+        self._offload(network)
+        return ImagePipelineOutput(images=images) if return_dict else (images,)
+
+    def _start(self, latents: Tensor | None, count: int, generator: Generators, device: torch.device) -> Tensor:
+        if latents is None:
+            latents = randn_tensor((count, *self.sample_shape), generator, device, torch.float32)
+        elif latents.ndim != 4 or latents.shape[:2] != (count, self.unet.config.in_channels):
+            expected = f"({count}, {self.unet.config.in_channels}, height, width)"
+            raise ValueError(f"latents must have shape {expected}; got {tuple(latents.shape)}")
+        _check_size(self.unet, latents.shape)
+        return latents.to(working_dtype(latents))
+
+    def _sample(
+        self,
+        network: NetworkCall,
+        scheduler: Any,
+        steps: int,
+        start: Tensor,
+        device: torch.device,
+        labels: Tensor | None,
+        guidance: Guidance | None,
+        generator: Generators,
+        callback: StateCallback | None,
+    ) -> Tensor:
         if has_plan(scheduler):
             scheduler.set_timesteps(steps)  # for callbacks to read
-            plan, follow = scheduler.make_plan(steps), None if callback is None else after_plan_step
-            samples = run_plan(call, plan, start, device, labels, generator, follow, self.progress_bar)
-        else:
-            with to_oneself(scheduler) as scheduler:
-                inputs = start.to(device), label_conditions(labels), generator
-                samples = run_scheduler(call, scheduler, steps, *inputs, callback, self.progress_bar)
-        self._offload(network)
-        images = samples if output_type == "latent" else self._format(self.to_images(samples), output_type)
-        return ImagePipelineOutput(images=images) if return_dict else (images,)
+            plan = scheduler.make_plan(steps)
+            return run_plan(
+                network, plan, start, device, labels, generator, following(plan, callback), self.progress_bar, guidance
+            )
+        with to_oneself(scheduler) as own:
+            inputs = start.to(device), label_conditions(labels), generator
+            return run_scheduler(guided(network, guidance), own, steps, *inputs, callback, self.progress_bar)
+
+    def _solver(self) -> ProbabilityFlowScheduler:
+        if isinstance(self.scheduler, BaseScheduler):
+            return self.scheduler.derived(ProbabilityFlowScheduler.default_for)
+        return default_solver({**self.scheduler.config, IS_LATENT: self.autoencoder is not None})
 
     @torch.no_grad()
     def invert(self, images: Images, num_inference_steps: int | None = None, class_labels: Labels = None) -> Tensor:
@@ -189,9 +307,11 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
 
         Pillow images are fitted to the model's channels and size. A tensor holds floats in [0, 1], or uint8.
         """
-        start, labels = self._checked_start(self.to_samples(self._as_batch(images)), class_labels)
+        start = self.to_samples(pixels.as_batch(images, self.image_shape))
+        _check_size(self.unet, start.shape)
         plan, network = self.inverse_plan(num_inference_steps), self.checked_network()
-        latents = run_plan(network, plan, start, self._device_of(network), labels, progress=self.progress_bar)
+        inputs = start.to(working_dtype(start)), self._device_of(network), self.checked_labels(class_labels, len(start))
+        latents = run_plan(network, plan, *inputs, progress=self.progress_bar, guidance=self.guidance())
         self._offload(network)
         return latents
 
@@ -202,8 +322,8 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
                 "inversion needs a ProbabilityFlowScheduler, or a GeneralizedDDIMScheduler with eta=0; "
                 f"the pipeline has a {type(scheduler).__name__}"
             )
-        steps = step_count(scheduler, num_inference_steps)
-        return scheduler.make_inverse_plan(steps, clips=self.needs_clipping(scheduler.make_plan(steps)))
+        forward = scheduler.make_plan(step_count(scheduler, num_inference_steps))
+        return scheduler.make_inverse_plan(forward, self.needs_clipping(forward))
 
     @torch.no_grad()
     def interpolate(
@@ -231,7 +351,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         """The latents of `interpolate`'s frames. A seed stands for the first image of `ddim-ext sample --seed`."""
         checks.whole_number("num_frames", num_frames, 2)
         first, last = (
-            draw_noise(generators_for(each, [0]), self.image_shape)
+            draw_noise(generators_for(each, [0]), self.sample_shape)
             if isinstance(each, int)
             else self.invert(each, num_inference_steps, class_labels).cpu()
             for each in (start, end)
@@ -239,11 +359,6 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         if len(first) != 1 or len(last) != 1:
             raise ValueError("each end of an interpolation is one image or one seed")
         return slerp(first[0], last[0], torch.linspace(0, 1, num_frames))
-
-    @property
-    def codec(self) -> PixelCodec:
-        is_ours = isinstance(self.scheduler, BaseScheduler)
-        return PixelCodec(*self.scheduler.family.pixel_range) if is_ours else PixelCodec()
 
     def to_images(self, samples: Tensor) -> Tensor:
         """From the network's range to [0, 1]."""
@@ -261,10 +376,6 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         if not network.is_tuned:
             self.maybe_free_model_hooks()
 
-    def _checked_start(self, start: Tensor, class_labels: Labels) -> tuple[Tensor, Tensor | None]:
-        _check_size(self.unet, start.shape)
-        return start.to(working_dtype(start)), self.checked_labels(class_labels, len(start))
-
     @torch.no_grad()
     def needs_clipping(self, plan: Plan) -> bool:
         """Whether `plan` will find this network weak, and clip most samples. It may cost one call on a few noises."""
@@ -274,7 +385,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
 
         def probe() -> bool:
             device, indices = self._device_of(network), range(_PROBED_NOISES)
-            noise = draw_noise(generators_for(0, indices, "probe"), self.image_shape).to(device) * plan.noise_scale
+            noise = draw_noise(generators_for(0, indices, "probe"), self.sample_shape).to(device) * plan.noise_scale
             call, labels = plan.calls_on(device)[0], rows_in_turn(indices, self.num_classes)
             clean = denoiser_of(network)(noise, call, label_conditions(labels)).clean
             return clipped_share(plan.clipping.bound_for(clean, call)) > 0.5
@@ -282,7 +393,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         return network.fact(("needs clipping", plan), probe)
 
     def checked_network(self) -> Network:
-        """Refuses a calibration that was fitted to other weights, which would give poor images without a sign."""
+        """Refuses a calibration that was fitted to another network."""
         network = self.network
         if isinstance(self.scheduler, CalibratedScheduler):
             require_bound(self.scheduler.config, network.model, network.fact)
@@ -302,25 +413,46 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
             raise ValueError(f"got {len(labels)} class labels for {count} images")
         return labels.expand(count, *labels.shape[1:])
 
-    def _as_batch(self, images: Images) -> Tensor:
-        channels, height, width = self.image_shape
-        if not isinstance(images, Tensor):
-            listed = [images] if isinstance(images, Image.Image) else list(images)
-            if not listed or not all(isinstance(image, Image.Image) for image in listed):
-                raise ValueError("images must be one or more Pillow images, or a tensor")
-            return torch.stack([pixels.to_pixels(image, channels, (height, width)) for image in listed])
-        batch = images[None] if images.ndim == 3 else images
-        if batch.ndim != 4 or batch.shape[1] != channels:
-            raise ValueError(f"images must have shape (count, {channels}, height, width); got {tuple(images.shape)}")
-        if batch.dtype != torch.uint8 and not (batch.min() >= 0 and batch.max() <= 1):
-            raise ValueError("a tensor of images must be uint8, or hold floats in [0, 1]")
-        return batch
 
-    @staticmethod
-    def _format(images: Tensor, output_type: str) -> Any:
-        if output_type == "pil":
-            return [pixels.to_pil(image) for image in pixels.quantize(images)]
-        return images.permute(0, 2, 3, 1).cpu().numpy() if output_type == "np" else images
+class LatentPipeline(GeneralizedDDIMPipeline):
+    """The same for an `LDMPipeline`'s parts. Pictures go in and come out, and `latents` are the autoencoder's."""
+
+    model_cpu_offload_seq = "unet->vqvae"
+
+    def __init__(self, vqvae: Any, unet: UNet2DModel, scheduler: SchedulerMixin) -> None:
+        super().__init__(unet, scheduler)
+        channels = vqvae.config.get("vq_embed_dim") or vqvae.config.latent_channels
+        if channels != unet.config.in_channels:
+            raise ValueError(
+                f"the autoencoder has {channels} latent channels, and the unet takes {unet.config.in_channels}"
+            )
+        self.register_modules(vqvae=vqvae)
+
+
+def pipeline_of(unet: UNet2DModel, scheduler: Any, autoencoder: Any = None) -> GeneralizedDDIMPipeline:
+    return (
+        GeneralizedDDIMPipeline(unet, scheduler)
+        if autoencoder is None
+        else LatentPipeline(autoencoder, unet, scheduler)
+    )
+
+
+def _formatted(images: Tensor, output_type: str) -> Any:
+    if output_type == "pil":
+        return [pixels.to_pil(image) for image in pixels.quantize(images)]
+    return images.permute(0, 2, 3, 1).cpu().numpy() if output_type == "np" else images
+
+
+def _batch_size(
+    given: int | None, generator: Generators, pictures: Tensor | None, latents: Tensor | None, labels: Labels
+) -> int:
+    several = pictures if pictures is not None and len(pictures) > 1 else None  # one picture serves any number
+    count = next(filter(None, map(_length, (several, latents, generator, labels))), 1) if given is None else given
+    checks.whole_number("batch_size", count, 1)
+    for name, batch in (("generators", generator), ("pictures", several)):
+        if _length(batch) not in (None, count):
+            raise ValueError(f"got {_length(batch)} {name} for {count} images")
+    return count
 
 
 def _length(batch: Any) -> int | None:
@@ -328,8 +460,8 @@ def _length(batch: Any) -> int | None:
     return len(batch) if is_many else None
 
 
-def _check_size(unet: Any, shape: Sequence[int]) -> None:
+def _check_size(unet: Any, shape: Sequence[int], reduction: int = 1) -> None:
     checks.whole_number("the height and width", max(shape[-2:]), 1, checks.MAX_SIDE)
-    multiple = 2 ** (len(getattr(unet.config, "block_out_channels", [0])) - 1)
+    multiple = reduction * 2 ** (len(getattr(unet.config, "block_out_channels", [0])) - 1)
     if shape[-2] % multiple or shape[-1] % multiple:
         raise ValueError(f"this model needs a height and width divisible by {multiple}; got {shape[-2]}×{shape[-1]}")

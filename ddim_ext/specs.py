@@ -1,4 +1,4 @@
-"""Schedulers for a pixel-space checkpoint: the one that it was saved with, or one named in text,
+"""Schedulers for a checkpoint: the one that it was saved with, or one named in text,
 such as `ddim:eta=0.5,timestep_spacing=quadratic`."""
 
 import copy
@@ -13,11 +13,13 @@ import torch
 from ddim_ext.calibration.scheduler import CalibratedScheduler
 from ddim_ext.core.families import Family, family_of
 from ddim_ext.core.families.ddpm import DDPM
-from ddim_ext.models.checkpoints import Checkpoint
+from ddim_ext.core.families.flow import Flow
+from ddim_ext.models.checkpoints import IS_LATENT, Checkpoint
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.config import is_a_students, record_of, stock_class
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
+from ddim_ext.schedulers.steps import call_count
 from ddim_ext.schedulers.stock import accepted_by, stock_model_options
 
 OUR_CLASSES: dict[str, type[BaseScheduler]] = {
@@ -44,12 +46,19 @@ def saved_scheduler(config: Mapping[str, Any]) -> BaseScheduler:
     return ours.from_config(config) if says_if_bounded else _for_pixels(ours, config)
 
 
+def default_solver(config: Mapping[str, Any], **overrides: Any) -> ProbabilityFlowScheduler:
+    """The ODE solver for a checkpoint's model, whatever sampler it was saved with."""
+    return ProbabilityFlowScheduler.default_for(
+        config, **{} if config.get(IS_LATENT) else {"bounded_data": True}, **overrides
+    )
+
+
 def model_config_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """The scheduler config that describes a checkpoint's model. A calibration's copy yields to a corrected original."""
     config, base = checkpoint.model_config(), checkpoint.weights_source
     if base is not checkpoint and base.is_local and not is_same_schedule(config, base.model_config()):
         return base.model_config()
-    return config
+    return config if base is checkpoint or not base.is_latent else config | {IS_LATENT: True}
 
 
 def scheduler_in(checkpoint: Checkpoint, model_config: Mapping[str, Any]) -> BaseScheduler:
@@ -73,7 +82,8 @@ def checkpoint_named(spec: str | None) -> Checkpoint | None:
 
 def _for_pixels(ours: type[BaseScheduler], config: Mapping[str, Any], **options: Any) -> BaseScheduler:
     """Pixels are bounded, whatever the config says of clipping."""
-    options.setdefault("bounded_data", None if options.get("clip_sample") is False else True)
+    if not config.get(IS_LATENT):
+        options.setdefault("bounded_data", None if options.get("clip_sample") is False else True)
     return ours.from_config(config, **options)
 
 
@@ -100,12 +110,19 @@ def named_scheduler(spec: str, config: Mapping[str, Any], **overrides: Any) -> A
     if record_of(config) and not (isinstance(saved, GeneralizedDDIMScheduler) and type(saved.family) is DDPM):
         # The solver's settings in such a config are ours or a stand-in's, and no one chose them for this class.
         config = stock_model_options(saved)
+    if isinstance(saved.family, Flow) and name != config.get("_class_name"):
+        # Flow Euler's config does not say that it is a flow's, and other classes must be told.
+        config = {
+            "prediction_type": "flow_prediction",
+            "use_flow_sigmas": True,
+            "flow_shift": saved.family.shift,
+        } | dict(config)
     try:
         scheduler = stock.from_config(accepted_by(stock, config), **options)
         _require_family(name, scheduler, saved.family)
         # Stock classes check little until they step.
         trial, blank = copy.deepcopy(scheduler), torch.zeros(1, 1, 2, 2)
-        trial.set_timesteps(min(5, saved.family.max_steps))
+        call_count(trial, min(5, saved.family.max_steps))
         with torch.random.fork_rng(devices=[]):
             scaled = getattr(trial, "scale_model_input", lambda sample, _: sample)
             trial.step(blank, trial.timesteps[0], scaled(blank, trial.timesteps[0]))

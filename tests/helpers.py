@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+import zoo
 from diffusers import UNet2DModel
 from PIL import Image
 from safetensors.torch import load_file
@@ -105,3 +107,8 @@ def error_of(*arguments):
         main(list(map(str, arguments)))
     assert stop.value.code.startswith("ddim-ext: error: ") and "\n" not in stop.value.code
     return stop.value.code
+
+
+def garment_classes(images):
+    """What the zoo's classifier takes pictures in [0, 1] for."""
+    return zoo.judge()(F.interpolate(torch.as_tensor(images).float(), 16, mode="area") * 2 - 1).argmax(1).tolist()

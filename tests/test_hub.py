@@ -6,10 +6,12 @@ import socket
 
 import pytest
 import torch
+import zoo
 from helpers import ROOT, generator, python
 from huggingface_hub import ModelCard
 from layouts import table, write
 from loopback_hub import LoopbackHub
+from PIL import Image
 
 import ddim_ext
 from ddim_ext import GeneralizedDDIMPipeline
@@ -209,6 +211,37 @@ def test_what_a_folder_holds_is_what_is_pushed_and_loads(machine, hub, checkpoin
     assert "both/refused" not in hub.repos and "scheduler_config.json" not in hub.repos["both/other"]
     assert hub.repos["both/joined"]["README.md"] == b"The model's own card"
     assert not any(b"local/" in content for content in hub.repos["both/scheduler"].values())
+
+
+CARDS = """
+import json, re, sys, huggingface_hub, ddim_ext
+from pathlib import Path
+data, latent, grey = sys.argv[1:]
+short = {"train_batch_size": 2, "push_to_hub": True}
+ddim_ext.train(data, 1, model_size="tiny", class_conditional=True, output_dir="conditional", **short)
+ddim_ext.distill("me/conditional", None, "trajectory", 2, None, 1, 1, 1, output_dir="pupil", **short)
+ddim_ext.train(grey, 1, latent, output_dir="latent", **short)
+from ddim_ext.commands.calibrate import write_calibration
+ddim_ext.push(write_calibration("me/conditional", 1, 900, "fitted", guidance_scale=2.0).output_dir, "fitted")
+cards = {}
+for name in ("conditional", "pupil", "latent", "fitted"):
+    cards[name] = Path(huggingface_hub.hf_hub_download(f"me/{name}", "README.md")).read_text()
+    for snippet in re.findall("```python(.*?)```", cards[name], re.DOTALL):
+        assert f'"me/{name}"' in snippet
+        exec(snippet, {})
+        Path("image.png").unlink()
+print(json.dumps(cards))
+"""
+
+
+def test_every_cards_snippets_run_from_the_hub(machine, tmp_path):
+    write(tmp_path / "data", {"<b>|`x`/1.png": 1, "dog/1.png": 2})
+    Image.new("L", (32, 32)).save(tmp_path / "grey.png")
+    found = machine(CARDS, tmp_path / "data", zoo.FOLDER / "latent", tmp_path / "grey.png")
+    assert [card.count("```python") for card in found.values()] == [2, 2, 2, 1]
+    for name, text in found.items():
+        assert (ModelCard(text).data.pipeline_tag == "unconditional-image-generation") == (name == "latent")
+        assert (r"| 0 | 0 | \<b\>\|\`x\` |" in text) == (name != "latent")
 
 
 READING = """

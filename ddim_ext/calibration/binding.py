@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddim_ext.core.families import Family
 from ddim_ext.models.identity import fingerprint, network_config
 from ddim_ext.runtime.staleness import checksums
 
@@ -26,12 +27,15 @@ def network_of(pipe: Any) -> Any:
     return next((each for name in ("unet", "transformer") if (each := getattr(pipe, name, None)) is not None), None)
 
 
-def binding_to(network: nn.Module | None) -> dict[str, Any]:
+def binding_to(network: nn.Module | None, family: Family) -> dict[str, Any]:
     """The keywords of `CalibratedScheduler` that name this network."""
     if network is None:
         return {}
     described = {"config": _config(network), "dtype": _dtype(network), "signs": fingerprint(network, torch.bool)}
-    return {"fingerprints": [fingerprint(network, dtype) for dtype in _HALF_DTYPES], "network": described}
+    return {
+        "fingerprints": [fingerprint(network, dtype) for dtype in _HALF_DTYPES],
+        "network": described | {"schedule": _schedule(family)},
+    }
 
 
 def require_bound(config: Any, network: nn.Module, remember: Remember | None = None) -> None:
@@ -52,22 +56,34 @@ def require_bound(config: Any, network: nn.Module, remember: Remember | None = N
         raise ValueError(f"this scheduler was calibrated for a network with another {min(changed)}; calibrate again")
 
 
+def require_same_schedule(config: Any, family: Family) -> None:
+    """A calibration's config may be a model's only one, and so be where people correct it."""
+    if config.fingerprints and (config.network or {}).get("schedule") not in (None, _schedule(family)):
+        raise ValueError("this scheduler was calibrated for another noise schedule or prediction_type; calibrate again")
+
+
+def _schedule(family: Family) -> str:
+    return (
+        f"{family.prediction_type}, {family.num_train_timesteps} timesteps, highest sigma {family.noise_sigma_bar:.4g}"
+    )
+
+
 def check_description(network: Any) -> None:
     kinds = {"config": Mapping, "dtype": str, "signs": str}
     if network is not None and not all(isinstance(network[key], kind) for key, kind in kinds.items()):
         raise ValueError(f"its network is {str(network)[:80]}")
 
 
-def calling_pipeline(scheduler: Any) -> Any:
-    """The pipeline that is running `scheduler`, if any. diffusers tells a scheduler nothing of it."""
+def calling_pipeline(scheduler: Any) -> tuple[Any, Any]:
+    """The pipeline that is running `scheduler`, if any, and its guidance. diffusers tells a scheduler neither."""
     frame = inspect.currentframe()
     for _ in range(_FRAMES_SEARCHED):
         if frame is None or (frame := frame.f_back) is None:
             break
         caller = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
         if hasattr(type(caller), "components") and getattr(caller, "scheduler", None) is scheduler:
-            return caller
-    return None
+            return caller, frame.f_locals.get("guidance_scale")
+    return None, None
 
 
 def _config(network: nn.Module) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from ddim_ext import checks
 from ddim_ext.calibration.binding import binding_to
 from ddim_ext.calibration.budget import Calibration
-from ddim_ext.calibration.hosts import FunctionHost, Host, host_of_pipeline
+from ddim_ext.calibration.hosts import FunctionHost, Host, PromptsAt, host_of_pipeline
 from ddim_ext.calibration.probe import Probe
 from ddim_ext.calibration.scheduler import CalibratedScheduler, check_shape
 from ddim_ext.models.checkpoints import is_hub_id
@@ -66,13 +66,19 @@ def calibrate(
 
 
 def calibrate_pipeline(
-    pipe: Any, counts: list[int], budget: int, seed: int, keywords: Mapping[str, Any], answers: Path | None = None
+    pipe: Any,
+    counts: list[int],
+    budget: int,
+    seed: int,
+    keywords: Mapping[str, Any],
+    answers: Path | None = None,
+    prompts_at: PromptsAt | None = None,
 ) -> CalibratedScheduler:
     """`calibrate`, which goes on from the network's `answers` in that folder, and adds to them."""
     ode = _default_solver(pipe.scheduler, counts, budget)
     quiet = getattr(pipe, "_progress_bar_config", {}).get("disable", False)
     with torch.no_grad():
-        host = host_of_pipeline(pipe, ode, keywords)
+        host = host_of_pipeline(pipe, ode, keywords, prompts_at)
     return _fit(host, ode, counts, budget, seed, pipe.scheduler.config, _hub_id_of(pipe, host.model), quiet, answers)
 
 
@@ -108,7 +114,7 @@ def _fit(
     answers: Path | None = None,
 ) -> CalibratedScheduler:
     check_shape(host.shape)
-    binding = binding_to(host.model)
+    binding = binding_to(host.model, ode.family)
     with tqdm(desc="calibrating", total=budget, unit="call", disable=quiet, mininterval=1) as bar:
         run = Calibration(Probe(host, bar.update, answers), ode, sorted(set(counts)), budget, seed)
         calibrations = run.fit_all()
@@ -117,6 +123,7 @@ def _fit(
         calibrations=calibrations,
         sample_shape=host.shape,
         base_model=base_model,
+        guidance_scale=host.guidance_scale,
         clip_sample=run.clips,
         **binding | ode.model_options,
     )

@@ -15,7 +15,8 @@ from ddim_ext.calibration.binding import network_of
 from ddim_ext.core.families import Family
 from ddim_ext.core.plans import Step
 from ddim_ext.models.classes import Classes
-from ddim_ext.models.unets import image_shape, label_conditions
+from ddim_ext.models.guidance import Guidance, guided
+from ddim_ext.models.unets import label_conditions, sample_shape
 from ddim_ext.runtime.devices import default_batch_size, in_fitting_batches
 from ddim_ext.runtime.network import Network
 from ddim_ext.schedulers.base import BaseScheduler
@@ -25,6 +26,8 @@ from ddim_ext.schedulers.runs import Choice
 _PLAIN_PIPELINES = ("DDPMPipeline", "DDIMPipeline", "LDMPipeline", "ScoreSdeVePipeline")
 _OURS_TO_SET = ("generator", "latents", "output_type", "timesteps", "sigmas")
 _VALUES_IN_A_BATCH = 16 * 3 * 32 * 32
+
+PromptsAt = Callable[[Sequence[int]], Mapping[str, Any]]  # a pipeline's keywords for the noises of these indices
 
 
 class Host(ABC):
@@ -37,6 +40,7 @@ class Host(ABC):
     calls_per_question = 0
     """Single-sample calls that are spent before the first question, and with each."""
     mu: float | None = None
+    guidance_scale: float | None = None
 
     @abstractmethod
     def ask(self, samples: Tensor, timestep: Tensor, indices: range) -> Tensor:
@@ -53,10 +57,12 @@ class FunctionHost(Host):
         conditions: Mapping[str, Any],
         batch_size: int | None = None,
         device: torch.device | str | None = None,
+        guidance: Guidance | None = None,
     ) -> None:
         for side in shape:
             checks.whole_number("each side in sample_shape", side, 1)
-        self.shape, self._network, self._conditions = tuple(shape), network, dict(conditions)
+        self.shape, self._network, self._conditions = tuple(shape), guided(network, guidance), dict(conditions)
+        self.guidance_scale = guidance and guidance.scale
         owner = getattr(network, "__self__", network)
         self.model = network.model if isinstance(network, Network) else owner if isinstance(owner, nn.Module) else None
 
@@ -161,15 +167,18 @@ class _Relay(BaseScheduler):
 
 
 class PipelineHost(Host):
-    """Asks a copy of a stock pipeline about any number of its batches. Each batch has the same prompts."""
+    """Asks a copy of a stock pipeline about batches, which have the same prompts unless `prompts_at` is given."""
 
-    def __init__(self, pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str, Any], prompts_at: PromptsAt | None = None
+    ) -> None:
         self._relay, self._keywords = _Relay({}, **scheduler.model_options), dict(keywords)
         self._pipe = copy.copy(pipe)
         self._pipe.scheduler = self._relay
         self._pipe.set_progress_bar_config(disable=True)
         self.model = network_of(pipe)
-        self.dtype = getattr(self.model, "dtype", torch.float32)
+        self.dtype = getattr(self.model, "inner_dtype", getattr(self.model, "dtype", torch.float32))
+        self.guidance_scale = keywords.get("guidance_scale", default_guidance(pipe))
 
         self._run([], scheduler.timesteps[0])
         first, self.mu = self._relay.inputs[0], self._relay.mu
@@ -179,44 +188,67 @@ class PipelineHost(Host):
         self.batch_multiple = self.setup_calls = len(first) // self._copies
         self._takes_latents = "latents" in inspect.signature(pipe.__call__).parameters and self._copies == 1
         self.calls_per_question = 0 if self._takes_latents else self.batch_multiple  # spent on its own noise
+        self._prompts_at = prompts_at if self._takes_latents else None
 
     def ask(self, samples: Tensor, timestep: Tensor, indices: range) -> Tensor:
+        if self._prompts_at is None:
+            return self._ask(samples, timestep)
+        starts = range(0, len(samples), size := self.batch_multiple)
+        return torch.cat(
+            [self._ask(samples[at : at + size], timestep, **self._prompts_at(indices[at : at + size])) for at in starts]
+        )
+
+    def _ask(self, samples: Tensor, timestep: Tensor, **prompts: Any) -> Tensor:
         batches = [torch.cat([batch] * self._copies) for batch in samples.split(self.batch_multiple)]
         if not self._takes_latents:
             outputs = self._run(batches, timestep)[1:]
         else:
             latents = batches[0].to(self._latents_dtype)
-            outputs = self._run(batches[1:], timestep, latents=latents)
+            outputs = self._run(batches[1:], timestep, latents=latents, **prompts)
             if not torch.allclose(self._relay.inputs[0].cpu().float(), latents.float(), rtol=0.01):
                 raise ValueError(
                     f"{type(self._pipe).__name__} changes the latents that it is given before its first step"
                 )
         return torch.cat([output[: self.batch_multiple] for output in outputs])
 
-    def _run(self, later: list[Tensor], timestep: Tensor, **first: Tensor) -> list[Tensor]:
+    def _run(self, later: list[Tensor], timestep: Tensor, **first: Any) -> list[Tensor]:
         self._relay.ask(later, timestep)
         with suppress(_Answered):
-            self._pipe(**self._keywords, **first, num_inference_steps=1, generator=torch.Generator().manual_seed(0))
+            self._pipe(**self._keywords | first, num_inference_steps=1, generator=torch.Generator().manual_seed(0))
         self._pipe.maybe_free_model_hooks()
         if self._relay.waiting or not self._relay.outputs:
             raise ValueError(f"{type(self._pipe).__name__} does not run its scheduler's whole grid from pure noise")
         return self._relay.outputs
 
 
-def host_of_pipeline(pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str, Any]) -> Host:
+def default_guidance(pipe: Any) -> float | None:
+    parameter = inspect.signature(pipe.__call__).parameters.get("guidance_scale")
+    return None if parameter is None else parameter.default
+
+
+def host_of_pipeline(
+    pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str, Any], prompts_at: PromptsAt | None = None
+) -> Host:
     if taken := keywords.keys() & _OURS_TO_SET:
         raise ValueError(f"calibrate sets {', '.join(sorted(taken))} itself")
     is_ours = hasattr(pipe, "checked_labels")
     if not is_ours and type(pipe).__name__ not in _PLAIN_PIPELINES:
-        return PipelineHost(pipe, scheduler, keywords)
-    if unknown := keywords.keys() - {"batch_size", "class_labels"}:
+        return PipelineHost(pipe, scheduler, keywords, prompts_at)
+    known = {"batch_size", "class_labels", *("guidance_scale", "height", "width") * is_ours}
+    if unknown := keywords.keys() - known:
         raise ValueError(f"calibrating a {type(pipe).__name__} takes no {', '.join(sorted(unknown))}")
-    network = pipe.network if is_ours else Network(pipe.unet, num_timesteps=len(scheduler))
-    shape, classes = image_shape(pipe.unet.config), Classes.of_model(pipe.unet.config)
-    labels = torch.arange(len(classes)) if classes else None
-    if (given := keywords.get("class_labels")) is not None:
-        labels = classes.rows_of(given) if classes else torch.atleast_1d(torch.as_tensor(given))
-        labels = pipe.checked_labels(labels, len(labels)) if is_ours and not classes else labels
+    if is_ours:
+        network, classes, guidance = pipe.network, pipe.classes, pipe.guidance(keywords.get("guidance_scale"))
+        shape = pipe.sample_shape_for(keywords.get("height"), keywords.get("width"))
+    else:
+        network, classes = Network(pipe.unet, num_timesteps=len(scheduler)), Classes.of_model(pipe.unet.config)
+        shape, guidance = sample_shape(pipe.unet.config), None
+    labels = keywords.get("class_labels")
+    if classes:
+        labels = classes.rows_of(classes.in_turn(range(len(classes))) if labels is None else labels)
+    elif labels is not None:
+        labels = torch.atleast_1d(torch.as_tensor(labels))
+        labels = pipe.checked_labels(labels, len(labels)) if is_ours else labels
     device = network.device if network.is_tuned else pipe._execution_device
-    batch_size = keywords.get("batch_size", default_batch_size(device, shape))
-    return FunctionHost(network, shape, label_conditions(labels), batch_size, device)
+    batch_size = keywords.get("batch_size", default_batch_size(device, shape, passes=2 if guidance else 1))
+    return FunctionHost(network, shape, label_conditions(labels), batch_size, device, guidance)

@@ -20,9 +20,9 @@ from ddim_ext.calibration.update.step import Update
 from ddim_ext.core.families import Family
 from ddim_ext.core.families.flow import Flow
 from ddim_ext.core.plans import Plan
-from ddim_ext.schedulers.base import Timestep, host_value
+from ddim_ext.schedulers.base import BaseScheduler, Levels, Timestep, host_value
 from ddim_ext.schedulers.multistep import MultistepScheduler
-from ddim_ext.schedulers.runs import Choice
+from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 
 _MAX_VALUES = 2**24
 _REPORTED = ("error", "ode_error", "stock_error", "stock_error_2x", "stock", "stock_2x")
@@ -72,6 +72,7 @@ class CalibratedScheduler(MultistepScheduler):
         fingerprints: identify the weights that it was fitted to. With none, it takes any network.
         network: that network's options, its precision and the fingerprint of its weights' signs.
         base_model: the Hub id of those weights, if they have one.
+        guidance_scale: the pipeline's, when it was fitted.
         **options: the model and the clipping, as in `ConfiguredScheduler`.
     """
 
@@ -87,6 +88,7 @@ class CalibratedScheduler(MultistepScheduler):
         fingerprints: Sequence[str] = (),
         network: Mapping[str, Any] | None = None,
         base_model: str | None = None,
+        guidance_scale: float | None = None,
         **options: Any,
     ) -> None:
         if not calibrations:
@@ -96,7 +98,12 @@ class CalibratedScheduler(MultistepScheduler):
         ):
             raise ValueError("calibrations must be a mapping, and sample_shape and fingerprints must be lists")
         fitted = {"calibrations": dict(calibrations), "sample_shape": list(sample_shape)}
-        bound = {"fingerprints": list(fingerprints), "network": network, "base_model": base_model}
+        bound = {
+            "fingerprints": list(fingerprints),
+            "network": network,
+            "base_model": base_model,
+            "guidance_scale": guidance_scale,
+        }
         super().__init__(fitted | bound, **options)
 
     def _check_options(self, family: Family) -> None:
@@ -104,6 +111,7 @@ class CalibratedScheduler(MultistepScheduler):
         shape, self._fits = self.config.sample_shape, {}
         try:
             check_shape(shape)
+            checks.number("guidance_scale", self.config.guidance_scale or 0, -math.inf)
             binding.check_description(self.config.network)
             for steps, entry in self.config.calibrations.items():
                 colours, updates = _unpack_updates(entry["updates"], int(steps), shape)
@@ -149,12 +157,29 @@ class CalibratedScheduler(MultistepScheduler):
         tuning = family.tuning(self.config.bounded_data)
         return CalibratedPlan(family, grid, self._clipping(), tuning, *self._fits[len(grid)][1:])
 
-    def _start(self, choice: Choice) -> None:
-        pipe = None if torch.compiler.is_compiling() else binding.calling_pipeline(self)
-        # Our own pipeline has checked already.
-        if not hasattr(pipe, "checked_network") and isinstance(network := binding.network_of(pipe), torch.nn.Module):
+    def for_guidance(self, scale: float) -> BaseScheduler:
+        """This scheduler at the guidance that it was fitted for. At another, the default solver."""
+        if scale == (1 if self.config.guidance_scale is None else self.config.guidance_scale):
+            return self
+        return self.derived(ProbabilityFlowScheduler.default_for)
+
+    def make_plan(
+        self,
+        num_inference_steps: int | None = None,
+        timesteps: Levels | None = None,
+        sigmas: Levels | None = None,
+        mu: float | None = None,
+    ) -> Plan:
+        plan = super().make_plan(num_inference_steps, timesteps, sigmas, mu)
+        binding.require_same_schedule(self.config, self.family)
+        pipe, scale = (None, None) if torch.compiler.is_compiling() else binding.calling_pipeline(self)
+        if hasattr(pipe, "checked_network"):  # our own pipeline has seen to both
+            return plan
+        if isinstance(network := binding.network_of(pipe), torch.nn.Module):
             binding.require_bound(self.config, network)
-        super()._start(choice)
+        if scale is None or self.config.guidance_scale is None or (chosen := self.for_guidance(scale)) is self:
+            return plan
+        return chosen.make_plan(len(plan), mu=mu)
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         if begin_index:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddim_ext.calibration.calibrator import calibrate_pipeline
 from ddim_ext.calibration.scheduler import CalibratedScheduler
 from ddim_ext.io import cards, pixels, reports
 from ddim_ext.io.runs import run_folder
@@ -14,7 +13,7 @@ from ddim_ext.io.storage import write_image, write_text
 from ddim_ext.models.checkpoints import SCHEDULER_FILE
 from ddim_ext.options import CalibrateOptions, job
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.sampler import Sampler
+from ddim_ext.samplers.opening import open_sampler
 from ddim_ext.specs import is_same_schedule
 
 _PICTURES = 8
@@ -24,11 +23,12 @@ _PICTURES = 8
 class CalibrateResult:
     output_dir: Path
     figures: list[dict[str, Any]]
+    passes_per_call: int
 
     def __str__(self) -> str:
-        return (
-            f"{reports.markdown_table(self.figures)}\nSample with `ddim-ext sample {shlex.quote(str(self.output_dir))}`"
-        )
+        passes = f"Each call is {self.passes_per_call} passes. " * (self.passes_per_call > 1)
+        command = f"ddim-ext sample {shlex.quote(str(self.output_dir))}"
+        return f"{reports.markdown_table(self.figures)}\n{passes}Sample with `{command}`"
 
 
 @job(CalibrateOptions)
@@ -36,7 +36,7 @@ def write_calibration(options: CalibrateOptions) -> CalibrateResult:
     processes = Processes(options.device)
     if processes.count > 1:
         raise ValueError("calibration runs in one process; start it without `accelerate launch`")
-    sampler = Sampler(options.model, options, processes.device)
+    sampler = open_sampler(options.model, options, processes.device)
     pipe, base = sampler.pipe, sampler.checkpoint.weights_source
     pipe.register_to_config(_name_or_path=base.name)
     counts = sorted(set(options.num_inference_steps))
@@ -45,8 +45,8 @@ def write_calibration(options: CalibrateOptions) -> CalibrateResult:
     with run_folder(options.output_dir, processes, settings, base.notes_for(Path(options.output_dir))) as folder:
         if not (folder / SCHEDULER_FILE).exists():
             pipe.set_progress_bar_config(disable=False)
-            batch = {"batch_size": options.batch_size} if options.batch_size else {}
-            fitted = calibrate_pipeline(pipe, counts, options.max_network_calls, options.seed, batch, folder / "parts")
+            fitted = sampler.calibrate(counts, options.max_network_calls, folder / "parts")
+            pipe.set_progress_bar_config(disable=True)
             write_text(folder / SCHEDULER_FILE, fitted.to_json_string())
         shutil.rmtree(folder / "parts", ignore_errors=True)
         scheduler = CalibratedScheduler.from_pretrained(folder)
@@ -57,22 +57,43 @@ def write_calibration(options: CalibrateOptions) -> CalibrateResult:
         rows = {f"ODE, {accurate_steps} calls": (ode, accurate_steps)}
         for steps in counts:
             rows |= {f"calibrated, {steps} calls": (scheduler, steps), f"ODE, {steps} calls": (ode, steps)}
-        shown = {name: sampler.variant(pipe.unet, *row).gathered(processes, _PICTURES) for name, row in rows.items()}
+        shown = {name: sampler.variant(*row).gathered(processes, _PICTURES) for name, row in rows.items()}
         write_image(
             folder / cards.CARD_PICTURE, reports.labelled_rows({k: pixels.quantize(v) for k, v in shown.items()})
         )
+        guidance = (
+            {"guidance_scale": scheduler.config.guidance_scale} if scheduler.config.guidance_scale is not None else {}
+        )
+        if base.is_other_pipeline:
+            conditions = (
+                {"class_labels": sampler.labels([0])}
+                if sampler.classes
+                else {"prompt": options.prompt or "a photograph"}
+            )
+            usage = cards.stock_snippet(base, counts[0], conditions | guidance)
+        else:
+            usage = cards.usage_snippet(counts[0], sampler.classes, null_class=pipe.null_class, **guidance)
+        passes = f" Each call is {sampler.passes_per_call} passes of the network." * (sampler.passes_per_call > 1)
         cards.write_card(
             folder,
             title=f"Sampler calibrated to {cards.public_name(base.name)}",
             base=base,
             dataset=None,
-            usage=cards.usage_snippet(counts[0], pipe.classes, plain=False),
-            recipe=recipe,
+            usage=usage,
+            recipe=recipe
+            | {
+                "guidance_scale": scheduler.config.guidance_scale,
+                "prompt": options.prompt,
+                "negative_prompt": options.negative_prompt,
+            },
+            classes=sampler.classes,
+            is_text_to_image=base.is_other_pipeline and not sampler.classes,
             figures=scheduler.report,
             method=(
                 "Error is the RMSE to an accurate solution of the ODE, averaged over noises that were not fitted. "
                 "`ode_error` is that of the default `ProbabilityFlowScheduler` at the same calls. `stock_error` is "
                 "that of the best stock scheduler, `stock`, and the columns that end in `2x` give it twice the calls."
-            ),
+            )
+            + passes,
         )
-    return CalibrateResult(folder, scheduler.report)
+    return CalibrateResult(folder, scheduler.report, sampler.passes_per_call)

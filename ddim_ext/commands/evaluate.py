@@ -11,7 +11,7 @@ from ddim_ext.io.runs import as_recorded
 from ddim_ext.models.checkpoints import Checkpoint
 from ddim_ext.options import EvaluateOptions, job
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.sampler import Sampler
+from ddim_ext.samplers.opening import open_sampler
 
 _DEFAULT_SAMPLES = 10_000
 
@@ -32,7 +32,7 @@ def evaluate(options: EvaluateOptions) -> Scores:
 
     count = options.num_images or _DEFAULT_SAMPLES
     require_enough("The sample", count)
-    sampler = Sampler(options.samples, options, processes.device)
+    sampler = open_sampler(options.samples, options, processes.device)
     scorer = Scorer(options.reference, options, processes)
     settings = as_recorded(sampler.model_settings() | sampler.sampler_settings())
 
@@ -40,7 +40,9 @@ def evaluate(options: EvaluateOptions) -> Scores:
         return ((batch, pixels.quantize(images)) for batch, images in sampler.images(indices))
 
     scores = scorer.score(sample, count, settings)
-    return replace(scores, protocol=scores.protocol | {"sampler": settings})
+    return replace(
+        scores, protocol=scores.protocol | {"sampler": settings | {"passes_per_call": sampler.passes_per_call}}
+    )
 
 
 def _is_model(source: str) -> bool:

@@ -15,7 +15,7 @@ from ddim_ext.io.runs import run_folder
 from ddim_ext.io.storage import write_image
 from ddim_ext.options import InterpolateOptions, job
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.sampler import Sampler
+from ddim_ext.samplers.opening import open_unet_sampler
 
 _GIF_HEIGHT = 256
 
@@ -33,7 +33,7 @@ class InterpolateResult:
 def interpolate(options: InterpolateOptions) -> InterpolateResult:
     """Write `strip.png`, and `animation.gif`, which plays there and back."""
     processes = Processes(options.device)
-    sampler = Sampler(options.model, options, processes.device)
+    sampler = open_unet_sampler(options.model, options, processes.device)
     pipe = sampler.pipe
     (start, start_id), (end, end_id) = (_read_end(str(each), pipe.image_shape) for each in (options.start, options.end))
     label = next(iter(sampler.labels([0]) or ()), None)

@@ -16,7 +16,7 @@ from ddim_ext.io.shards import Parts
 from ddim_ext.io.storage import read_tensors, write_image, write_tensors
 from ddim_ext.options import InvertOptions, job
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.sampler import Sampler
+from ddim_ext.samplers.opening import open_unet_sampler
 
 _SHEET_IMAGES = 16
 
@@ -39,7 +39,7 @@ def invert(options: InvertOptions) -> InvertResult:
     processes = Processes(options.device)
     images = open_images(options.dataset_name, options)
     count = min(len(images), options.num_images or len(images))
-    sampler = Sampler(options.model, options, processes.device)
+    sampler = open_unet_sampler(options.model, options, processes.device)
     pipe = sampler.pipe
     pipe.inverse_plan(sampler.steps)  # refuses a stochastic sampler before the folder is made
     survey, classes = images.survey(), sampler.classes
@@ -66,7 +66,7 @@ def invert(options: InvertOptions) -> InvertResult:
                 pass
             processes.wait()
             if processes.is_main:
-                tensors = {"latents": torch.empty(count, *pipe.image_shape)}
+                tensors = {"latents": torch.empty(count, *pipe.sample_shape)}
                 for indices, latents in parts.complete(range(count), make):
                     tensors["latents"][list(indices)] = latents.cpu()
                 write_tensors(whole, tensors | ({"class_labels": torch.tensor(numbers)} if numbers else {}), names)

@@ -1,6 +1,5 @@
 """`ddim-ext likelihood`: DDPM's variational bound."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ddim_ext.core.families.ddpm import require_ddpm
+from ddim_ext.core.metrics import standard_error
 from ddim_ext.core.noise import generators_for
 from ddim_ext.data.sources import open_images
 from ddim_ext.evaluation.likelihood import bound_terms
 from ddim_ext.io.shards import CachedParts
 from ddim_ext.options import LikelihoodOptions, job
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.sampler import Sampler
+from ddim_ext.samplers.opening import open_unet_sampler
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 
 
@@ -46,8 +46,10 @@ def likelihood(options: LikelihoodOptions) -> Likelihood:
     """The bound on the images' negative log-likelihood, with the checkpoint's own variance and clipping."""
     processes = Processes(options.device)
     images = open_images(options.dataset_name, options)
-    sampler = Sampler(options.model, options, processes.device)
+    sampler = open_unet_sampler(options.model, options, processes.device)
     pipe = sampler.pipe
+    if pipe.autoencoder is not None:
+        raise ValueError(f"{options.model} is a latent model, whose bound is not one on pictures")
     require_ddpm(pipe.scheduler.family, "likelihood")
     classes = sampler.classes
     numbers = classes.match(images.labels(options.label_column), images.source) if classes else None
@@ -73,5 +75,5 @@ def likelihood(options: LikelihoodOptions) -> Likelihood:
         terms = processes.total(terms)[chosen]
     prior, denoising, reconstruction = terms.mean(0).tolist()
     total = prior + denoising + reconstruction
-    error = terms.sum(1).std().item() / math.sqrt(len(chosen)) if len(chosen) > 1 else None
+    error = standard_error(terms.sum(1))
     return Likelihood(total, error, prior, denoising, reconstruction, len(chosen), calls)

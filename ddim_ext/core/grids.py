@@ -33,7 +33,7 @@ def tuned_grid(family: Family, tuning: Tuning, count: int, *, first: int = 0, to
 
     The ends move outward as calls are added. With few, a call at either extreme is wasted: x̂₀ barely changes there.
     """
-    if count == 1 and tuning.ceiling >= family.noise_sigma_bar:
+    if count == 1 and top is None and tuning.ceiling >= family.noise_sigma_bar:
         return spaced_grid(family, "karras", 1)
     scale = 5 / count
     own_top = tuning.top / scale**0.5

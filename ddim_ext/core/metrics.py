@@ -31,10 +31,27 @@ def require_converged(accurate: Tensor, coarse: Tensor) -> None:
         )
 
 
-def sharpness(images: Tensor, targets: Tensor) -> float:
-    """The squared differences between neighbouring pixels, over the targets'. Below 1 is blur; above it, grain."""
-    ours, theirs = (x.diff(dim=-1).square().mean() + x.diff(dim=-2).square().mean() for x in (images, targets))
-    return (ours / theirs).item()
+def mean_with_error(values: Tensor) -> tuple[float, float | None]:
+    """The mean and its standard error, which one value does not give."""
+    return values.mean().item(), standard_error(values)
+
+
+def standard_error(influences: Tensor, count: int | None = None) -> float | None:
+    """Of a figure that is, to first order, a mean over `count` samples, of which these are some or all."""
+    return influences.std().item() / (count or len(influences)) ** 0.5 if len(influences) > 1 else None
+
+
+def sharpness(images: Tensor, targets: Tensor) -> tuple[float, float | None]:
+    """The squared differences between neighbouring pixels, over the targets', and its standard error.
+
+    Below 1 is blur; above it, grain.
+    """
+    ours, theirs = (
+        x.diff(dim=-1).square().flatten(1).mean(1) + x.diff(dim=-2).square().flatten(1).mean(1)
+        for x in (images, targets)
+    )
+    ratio = ours.mean() / theirs.mean()
+    return ratio.item(), standard_error((ours - ratio * theirs) / theirs.mean())
 
 
 def mean_and_covariance(count: int, total: Tensor, outer_total: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,8 +62,8 @@ def mean_and_covariance(count: int, total: Tensor, outer_total: Tensor) -> tuple
 
 def frechet_distance(
     mean_a: Tensor, covariance_a: Tensor, mean_b: Tensor, covariance_b: Tensor, some_of_a: Tensor
-) -> tuple[float, float]:
-    """The distance, and the spread of one sample's influence on it: over √n, that is its standard error.
+) -> tuple[float, Tensor]:
+    """The distance, and each sample's influence on it.
 
     With Σ = R Rᵀ, Tr (Σ₁ Σ₂)^½ is the sum of the singular values of R₁ᵀ R₂: real even when Σ is singular.
     """
@@ -57,7 +74,7 @@ def frechet_distance(
     centred = some_of_a.double() - mean_a
     whitened = centred @ (root / root.square().sum(0)) @ directions
     influence = 2 * centred @ (mean_a - mean_b) + centred.square().sum(1) - whitened.square() @ overlaps
-    return max(0.0, round(distance.item(), 6)), influence.std().item()
+    return max(0.0, round(distance.item(), 6)), influence
 
 
 def _root(covariance: Tensor) -> Tensor:
@@ -68,6 +85,17 @@ def _root(covariance: Tensor) -> Tensor:
 
 def kernel_distance(samples: Tensor, reference: Tensor) -> tuple[float, float]:
     """KID (Bińkowski et al., arXiv 1801.01401) over all pairs, and its standard error."""
+    return sum_of_shares(*kernel_shares(samples, reference))
+
+
+def sum_of_shares(first: Tensor, second: Tensor) -> tuple[float, float]:
+    """A U-statistic of two sets and its standard error, from each image's share."""
+    variance = 4 * (first.var() / len(first) + second.var() / len(second))
+    return (first.mean() + second.mean()).item(), variance.sqrt().item()
+
+
+def kernel_shares(samples: Tensor, reference: Tensor) -> list[Tensor]:
+    """Each sample's share of KID, and each reference image's."""
     samples, reference = samples.double(), reference.double()
 
     def mean_kernel(rows: Tensor, columns: Tensor, same: bool) -> Tensor:
@@ -76,12 +104,7 @@ def kernel_distance(samples: Tensor, reference: Tensor) -> tuple[float, float]:
             sums -= (rows.square().mean(1) + 1) ** 3
         return sums / (len(columns) - same)
 
-    # Each image's share of the statistic. Their spread gives the variance of a U-statistic.
-    shares = [
-        mean_kernel(a, a, True) - mean_kernel(a, b, False) for a, b in ((samples, reference), (reference, samples))
-    ]
-    variance = 4 * (shares[0].var() / len(samples) + shares[1].var() / len(reference))
-    return (shares[0].mean() + shares[1].mean()).item(), variance.sqrt().item()
+    return [mean_kernel(a, a, True) - mean_kernel(a, b, False) for a, b in ((samples, reference), (reference, samples))]
 
 
 def coverage(points: Tensor, manifold: Tensor) -> float:

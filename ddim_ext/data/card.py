@@ -23,6 +23,7 @@ def declared_splits(root: Path, files: Sequence[File], config_name: str | None) 
     from datasets.utils.metadata import MetadataConfigs
     from fsspec.utils import glob_translate
 
+    card["configs"] = [{"config_name": "default"} | each for each in card["configs"]]
     configs = MetadataConfigs.from_dataset_card_data(card)
     chosen = config_name or configs.get_default_config_name()
     if chosen not in configs:
@@ -33,7 +34,11 @@ def declared_splits(root: Path, files: Sequence[File], config_name: str | None) 
         whole = [posixpath.normpath(posixpath.join(folder, pattern)) for pattern in patterns]
         archives = [f"{pattern}/**" for pattern in whole if not pattern.endswith("*")]
         expression = re.compile("|".join(map(glob_translate, whole + archives)))
-        return [file for file in files if expression.match(file.name)]
+        found = [file for file in files if expression.match(file.name)]
+        if found and all(file.kind == "metadata" for file in found):  # which stands for its folder's pictures
+            folders = tuple(file.folder and f"{file.folder}/" for file in found)
+            return [file for file in files if file.name.startswith(folders)]
+        return found
 
     if patterns is None:
         return {None: matching(["**"])}

@@ -85,6 +85,9 @@ class ImageSet(ABC):
         """Where the labels are from, unless that is a table's column or the folder that each picture lies in."""
         return None
 
+    def open(self, index: int) -> Image.Image:
+        return self._open(index, self.content(index))
+
     def _open(self, index: int, content: bytes) -> Image.Image:
         return opened(io.BytesIO(content), self.name(index))
 
@@ -98,7 +101,7 @@ class ImageSet(ABC):
     def _unscaled(self) -> Iterator[tuple[str, np.ndarray]]:
         """The values of each image that does not say where its black and white are."""
         for index in range(len(self)):
-            if tones.is_unscaled(image := self._open(index, self.content(index))):
+            if tones.is_unscaled(image := self.open(index)):
                 with self._decoding(index):
                     values = np.asarray(image)
                 yield self.name(index), values
@@ -109,7 +112,7 @@ class ImageSet(ABC):
         return tones.common_scale(self._unscaled())
 
     def pixels(self, index: int, channels: int = 3, size: tuple[int, int] | None = None) -> Tensor:
-        image = self._open(index, self.content(index))
+        image = self.open(index)
         scale = self.scale if tones.is_unscaled(image) else None
         with self._decoding(index):
             return pixels.to_pixels(image, channels, size, scale)

@@ -8,7 +8,9 @@ import io
 import json
 import posixpath
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,19 @@ def column_key(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
 
 
-def rows_by_picture(tables: Sequence[File], image_column: str | None) -> dict[str, list[Row]]:
+def rows_by_picture(tables: Sequence[File], image_column: str | None, pictures: Sequence[File]) -> dict[str, list[Row]]:
     """The rows that name each picture. A table with no `file_name` column is not for us, and gives none."""
     keys = [column_key(f"{image_column} file_name"), *["filename"] * (image_column in (None, "image"))]
     found: dict[str, list[Row]] = {}
+
+    @cache
+    def by_own_name() -> dict[str, list[str]]:
+        grouped = defaultdict(list)
+        for file in pictures:
+            grouped[posixpath.basename(file.name)].append(file.name)
+        return grouped
+
+    names = {file.name for file in pictures} if tables else set()
     for table in tables:
         rows = list(_rows(table))
         key = next((key for key in keys if any(key in row for row in rows)), None)
@@ -33,7 +44,10 @@ def rows_by_picture(tables: Sequence[File], image_column: str | None) -> dict[st
             if not (name := row.get(str(key))):
                 raise ValueError(f"a row of {table.name} has no file_name: {str(row)[:80]}")
             name = unicodedata.normalize("NFC", str(name)).replace("\\", "/")
-            found.setdefault(posixpath.normpath(posixpath.join(table.folder, name)), []).append(row)
+            path = posixpath.normpath(posixpath.join(table.folder, name))
+            if path not in names and len(namesakes := by_own_name().get(name, [])) == 1:  # named without its folder
+                path = namesakes[0]
+            found.setdefault(path, []).append(row)
     return found
 
 

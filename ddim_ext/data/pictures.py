@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ddim_ext.data import unpacking
+from ddim_ext.data.folder_labels import folder_labels
 from ddim_ext.data.images import ImageSet
 from ddim_ext.data.listing import File
 from ddim_ext.data.metadata import Row, column_key
-from ddim_ext.data.splits import FILLER_WORDS, Place
+from ddim_ext.data.splits import Place
 from ddim_ext.models.classes import Label, label_of
+
+_USUAL_COLUMNS = ("label", "labels", "class", "category")
 
 
 class Pictures(ImageSet):
@@ -22,10 +25,9 @@ class Pictures(ImageSet):
         files: Sequence[File],
         places: Mapping[str, Place],
         rows: Mapping[str, list[Row]],
-        metadata_files: Sequence[File],
     ) -> None:
         super().__init__(source, split, remarks)
-        self._places, self._rows, self._metadata_files = places, rows, metadata_files
+        self._places, self._rows = places, rows
         self._files: list[File] = []
         self._pages: dict[int, int] = {}
         for file in files:
@@ -51,17 +53,19 @@ class Pictures(ImageSet):
             return file.read()
 
     def labels(self, column: str) -> list[Label]:
-        if self._metadata_files and not self._rows:
-            raise ValueError(f"{self._metadata_files[0].name} of {self.source} has no rows under a file_name column")
         columns = {key for file in self._files for row in self._rows.get(file.name, ()) for key in row}
-        if column_key(column) in columns:
-            return [self._listed_label(file, column) for file in self._files]
-        by_folder = self._folder_labels()
+        for name in _USUAL_COLUMNS if column == "label" else [column]:
+            if column_key(name) in columns:
+                return [self._listed_label(file, name) for file in self._files]
+        if Path(self._files[0].path).with_suffix(".cls").exists():  # as WebDataset has them
+            return [label_of(Path(file.path).with_suffix(".cls").read_text("utf-8"), file.name) for file in self._files]
+        by_folder = folder_labels(self._places)
         if columns and (by_folder is None or column != "label"):
             raise ValueError(f"the metadata of {self.source} has no label column {column!r}; it has {sorted(columns)}")
         if by_folder is None:
             raise ValueError(
-                f"class labels need each image of {self.source} in a folder named for its class, or a metadata.csv"
+                f"class labels need each image of {self.source} in a folder named for its class, "
+                "or listed in a metadata.csv under a file_name column"
             )
         return [by_folder[file.folder] for file in self._files]
 
@@ -69,7 +73,7 @@ class Pictures(ImageSet):
         parents = {folder: label_of(folder.rpartition("/")[2] or "/", folder) for folder in self._places}
         if all(label == parents[file.folder] for label, file in zip(self.labels(column), self._files, strict=True)):
             return None
-        return "metadata" if self._rows else "outer folders"
+        return "metadata" if self._rows else "other than folders"
 
     def _listed_label(self, file: File, column: str) -> Label:
         where = f"column {column!r} for {file.name} in the metadata of {self.source}"
@@ -77,12 +81,3 @@ class Pictures(ImageSet):
         if len(labels) > 1:
             raise ValueError(f"{where} has several classes")
         return labels.pop()
-
-    def _folder_labels(self) -> dict[str, Label] | None:
-        """From the innermost level that every picture has and that tells them apart: `cat` in `cat/images`."""
-        levels = [set(names) for names in zip(*self._places.values(), strict=False)]
-        telling = [depth for depth, names in enumerate(levels) if {name.lower() for name in names} - FILLER_WORDS]
-        if not telling:
-            return None
-        depth = max(telling, key=lambda depth: (len(levels[depth]) > 1, depth))
-        return {folder: label_of(place[depth], folder) for folder, place in self._places.items()}

@@ -1,6 +1,8 @@
 """From a path or a Hub id to the images of one split."""
 
+import posixpath
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from ddim_ext.data.images import ImageSet
 from ddim_ext.data.listing import File, list_files, without_aliases
 from ddim_ext.data.pictures import Pictures
 from ddim_ext.data.splits import ALL, Place
+from ddim_ext.models.classes import listed
 from ddim_ext.options import DataOptions
 
 _SAVED_MARKS = ("dataset_dict.json", "state.json")
@@ -26,14 +29,24 @@ def open_each(sources: Sequence[str | Path], options: DataOptions) -> list[Image
     own_names = [splits.usual_name(Path(source).stem) for source in sources]
     if wanted not in ("train", ALL, *own_names) and not any(images.split for images in opened):
         raise ValueError(f"{sources[-1]} has no split {options.split!r}, nor any other; leave split out")
+    if (config := options.dataset_config_name) and not any(
+        _has_configs(Path(each).expanduser(), config) for each in sources
+    ):
+        raise ValueError(f"{sources[-1]} has no config {config!r}, nor any other; leave dataset_config_name out")
     return opened
+
+
+def _has_configs(root: Path, name: str) -> bool:
+    return (
+        not root.exists() or (root / name).is_dir() or name == "default" or declared_splits(root, [], name) is not None
+    )
 
 
 def _open(source: str, options: DataOptions) -> ImageSet:
     root = Path(source).expanduser()
     if not root.exists():
         split, dataset = hub.load_split(source, options.dataset_config_name, options.split)
-        images: ImageSet = tables.Rows(source, split, (), dataset, options.image_column)
+        images: ImageSet = tables.Rows(source, split, (), dataset, options)
     elif any((root / name).is_file() for name in _SAVED_MARKS) and any(root.glob("**/*.arrow")):
         images = _saved_data_set(source, root, options)
     else:
@@ -53,7 +66,7 @@ def _saved_data_set(source: str, root: Path, options: DataOptions) -> ImageSet:
     if isinstance(saved, datasets.DatasetDict):
         split = ALL if options.split == ALL else splits.pick_split(source, saved, options.split)
         saved = datasets.concatenate_datasets(list(saved.values())) if split == ALL else saved[split]
-    return tables.Rows(source, split, (), saved, options.image_column)
+    return tables.Rows(source, split, (), saved, options)
 
 
 class _Folder:
@@ -61,28 +74,39 @@ class _Folder:
 
     def __init__(self, source: str, root: Path, options: DataOptions) -> None:
         self._source, self._options = source, options
-        self._listed = self._files = list_files(root)
-        self._is_one_file = root.is_file()
+        self._listed, jobs = list_files(root)
+        self._files, self._is_one_file = self._listed, root.is_file()
         self._split: str | None = None
-        self._remarks: list[str] = []
-        declared = declared_splits(root, self._files, options.dataset_config_name) or {}
+        self._remarks = [f"the output of our own jobs left out: {listed(jobs)}"] if jobs else []
+        config, declared = (
+            options.dataset_config_name,
+            declared_splits(root, self._files, options.dataset_config_name) or {},
+        )
         if None in declared or (declared and options.split == ALL):
             self._files = sorted({file for files in declared.values() for file in files})
         elif declared:
             self._split = splits.pick_split(source, [str(split) for split in declared], options.split)
             self._files = declared[self._split]
+        elif config and (root / config).is_dir():
+            self._files = [file for file in self._files if file.name.startswith(f"{config}/")]
 
     def images(self) -> ImageSet:
+        """Pictures beside a table of images, or beside larger arrays, are previews."""
         pictures, in_tables, in_arrays = (self._of_kind(kind) for kind in ("picture", "table", "array"))
-        if in_tables and (not pictures or tables.holds_images(in_tables[0])):
+        in_tables = list(filter(tables.holds_images, in_tables)) or ([] if pictures or in_arrays else in_tables)
+        stacks = {file: len(found) for file in in_arrays if (found := arrays.as_images(file)) is not None}
+        if pictures and not in_tables and max(stacks.values(), default=0) <= len(pictures):
+            return self._pictures(pictures)
+        if pictures:
+            self._remarks.append(f"{len(pictures):,} loose picture{'s' * (len(pictures) != 1)} left out")
+        if in_tables:
             chosen, _ = self._of_the_split(in_tables)
             dataset = tables.read_tables(self._source, [Path(file.path) for file in chosen])
-            return tables.Rows(self._source, self._split, self._remarks, dataset, self._options.image_column)
-        if in_arrays and not pictures:
-            return self._arrays(in_arrays)
-        if not pictures:
-            raise ValueError(f"{self._source} holds no images")
-        return self._pictures(pictures)
+            return tables.Rows(self._source, self._split, self._remarks, dataset, self._options)
+        if not stacks:
+            shape = ": no array has the shape (count, height, width, ...)" * bool(in_arrays)
+            raise ValueError(f"{self._source} holds no images{shape}")
+        return self._arrays(list(stacks), [file for file in in_arrays if file not in stacks])
 
     def _of_kind(self, kind: str) -> list[File]:
         unnamed = "picture" if self._is_one_file else None
@@ -93,7 +117,8 @@ class _Folder:
         names = [file.folder if by_folder else file.name.rpartition(".")[0] for file in files]
         places = {name: splits.place_of(name) for name in set(names)}
         wanted = self._options.split if self._split is None else ALL
-        split, kept = splits.choose_places(self._source, places.values(), wanted, may_be_classes=by_folder)
+        counts = Counter(places[name] for name in names)
+        split, kept = splits.choose_places(self._source, counts, wanted, may_be_classes=by_folder)
         self._split = self._split or split
         chosen = without_aliases([file for file, name in zip(files, names, strict=True) if places[name] in kept])
         if others := sum(places[name] not in kept for name in names):
@@ -102,41 +127,40 @@ class _Folder:
 
     def _pictures(self, pictures: list[File]) -> Pictures:
         described_by = [file for file in self._listed if file.kind == "metadata"]
-        rows = metadata.rows_by_picture(described_by, self._options.image_column)
-        if missing := rows.keys() - {file.name for file in self._listed}:
-            raise ValueError(
-                f"the metadata of {self._source} names {len(missing):,} pictures that are not there, "
-                f"such as {min(missing)!r}"
-            )
+        rows = metadata.rows_by_picture(described_by, self._options.image_column, self._listed)
         chosen, places = self._of_the_split(pictures, by_folder=True)
-        if listed := [file for file in chosen if file.name in rows]:
-            if len(listed) < len(chosen):
-                self._remarks.append(f"{len(chosen) - len(listed):,} that the metadata does not list left out")
-            chosen = self._by_split_column(listed, rows)
-        elif rows:  # they describe another split
-            rows, described_by = {}, []
+        elsewhere = {file.folder for file in self._listed if file.kind == "picture"} - places.keys()
+        if missing := [
+            name
+            for name in rows.keys() - {file.name for file in self._listed}
+            if posixpath.dirname(name) not in elsewhere
+        ]:
+            raise ValueError(
+                f"the metadata of {self._source} names pictures that are not there: {min(missing)!r}"
+                + f" and {len(missing) - 1:,} more" * (len(missing) > 1)
+            )
+        if described := [file for file in chosen if file.name in rows]:
+            if len(described) < len(chosen):
+                self._remarks.append(f"{len(chosen) - len(described):,} that the metadata does not list left out")
+            chosen = described
+            if self._split is None:
+                stated = [rows[file.name][0].get("split") for file in chosen]
+                self._split, kept = splits.by_column(self._source, stated, self._options.split)
+                chosen = [chosen[row] for row in kept]
+        elif described_by and not rows:
+            self._remarks.append(f"{described_by[0].name} is not used, as it has no rows under a file_name column")
         places = {folder: places[folder] for folder in {file.folder for file in chosen}}
-        return Pictures(self._source, self._split, self._remarks, chosen, places, rows, described_by)
+        return Pictures(self._source, self._split, self._remarks, chosen, places, rows)
 
-    def _by_split_column(self, files: list[File], rows: dict[str, list[metadata.Row]]) -> list[File]:
-        stated = [splits.usual_name(str(rows[file.name][0].get("split"))) for file in files]
-        if self._split is not None or not {"train", "validation", "test"} & set(stated):
-            return files
-        self._split = splits.pick_split(self._source, set(stated), self._options.split)
-        return [file for file, split in zip(files, stated, strict=True) if split == self._split]
-
-    def _arrays(self, files: list[File]) -> arrays.Arrays:
-        found = [file for file in files if arrays.as_images(file) is not None]
-        if not found:
-            raise ValueError(f"{self._source} holds no images: no array has the shape (count, height, width, ...)")
-        others = sorted({*files} - {*found})
-        found, _ = self._of_the_split(found)
+    def _arrays(self, stacks: list[File], others: list[File]) -> arrays.Arrays:
+        found, places = self._of_the_split(stacks)
         others = [file for file in others if self._split in (None, ALL) or splits.is_named(file.name, self._split)]
         column = self._options.image_column
         named = [file for file in found if column is None or column in arrays.stem_of(file)]
         # Numbered files are one set's shards. `np.savez` numbers its own arrays, and those are not.
-        kinds = {re.sub(r"(?<!^arr_)\d+", "", arrays.stem_of(file)) for file in named}
-        if len(kinds) != 1 and not (kinds and self._split == ALL):
+        kinds = {re.sub(r"(?<!^arr_)\d+", "", splits.without_split(arrays.stem_of(file))) for file in named}
+        if len(kinds) != 1:
             stems = sorted({arrays.stem_of(file) for file in found})[:8]
             raise ValueError(f"{self._source} needs image_column to choose among its arrays {stems}")
-        return arrays.Arrays(self._source, self._split, self._remarks, named, others)
+        own_places = [places[file.name.rpartition(".")[0]] for file in named]
+        return arrays.Arrays(self._source, self._split, self._remarks, named, others, own_places)

@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddim_ext.data.unpacking import ARCHIVE_SUFFIX
 
@@ -34,7 +34,12 @@ class _Name(NamedTuple):
 def _splits_by_word() -> dict[str, str]:
     from datasets.data_files import SPLIT_KEYWORDS
 
-    return {word + end: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words for end in ("", "set")}
+    return {
+        word + end: str(split)
+        for split, words in SPLIT_KEYWORDS.items()
+        for word in words
+        for end in ("", *FILLER_WORDS)
+    }
 
 
 def usual_name(split: str) -> str:
@@ -54,6 +59,19 @@ def is_named(name: str, split: str) -> bool:
     return any(split in (part, _parse(part).split) for part in place_of(name))
 
 
+def without_split(name: str) -> str:
+    return _parse(name).rest if _parse(name).split else name
+
+
+def by_column(source: object, stated: Sequence[Any], wanted: str | None) -> tuple[str | None, Sequence[int]]:
+    """The split and its rows, where a column names splits."""
+    names = [usual_name(str(each)) for each in stated]
+    if wanted == ALL or {"train", "validation", "test"}.isdisjoint(names):
+        return None, range(len(names))
+    split = pick_split(source, set(names), wanted)
+    return split, [row for row, name in enumerate(names) if name == split]
+
+
 def pick_split(source: object, available: Collection[str], wanted: str | None) -> str:
     asked = wanted or (next(iter(available)) if len(available) == 1 else "train")
     for split in (*(each for each in available if each == asked), *available):
@@ -62,16 +80,19 @@ def pick_split(source: object, available: Collection[str], wanted: str | None) -
     raise ValueError(f"{source} has no split {asked!r}; choose one of {', '.join(sorted(available))} with split")
 
 
-def choose_places(source: object, places: Iterable[Place], wanted: str | None, may_be_classes: bool) -> Chosen:
-    places = set(places)
+def choose_places(source: object, counts: Mapping[Place, int], wanted: str | None, may_be_classes: bool) -> Chosen:
+    """`counts` has the number of files at each place."""
+    places = set(counts)
     found = _splits_within(places, 0)
     outside = places - found.keys()
     if may_be_classes and {name.split for name, _ in found.values()} == {"train"}:
         # A lone `train` among its likes is the vehicle.
         peers = {place for place in outside if len(place) in set(map(len, found))}
-        if len(peers) == 1 and wanted is None:
+        is_most = 2 * sum(counts[place] for place in found) > sum(counts.values())
+        if peers and (len(peers) == 1 or is_most) and wanted is None:
             raise ValueError(
-                f"in {source}, train may be a split, or a class beside {'/'.join(*peers)}; set split to train or {ALL}"
+                f"in {source}, train may be a split, or a class beside {'/'.join(min(peers))}; "
+                f"set split to train or {ALL}"
             )
         if peers and usual_name(wanted or "") != "train":
             found, outside = {}, places

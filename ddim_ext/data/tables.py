@@ -8,7 +8,9 @@ from typing import Any
 from ddim_ext.data import unpacking
 from ddim_ext.data.images import ImageSet
 from ddim_ext.data.listing import File
+from ddim_ext.data.splits import by_column
 from ddim_ext.models.classes import Label, label_of
+from ddim_ext.options import DataOptions
 
 
 def read_tables(source: str, paths: Sequence[Path]) -> Any:
@@ -29,18 +31,23 @@ def holds_images(table: File) -> bool:
 def _image_columns(dataset: Any) -> list[str]:
     import datasets
 
-    return [
-        name
-        for name, feature in dataset.features.items()
-        if isinstance(feature, datasets.Image) or (isinstance(feature, dict) and "bytes" in feature)
-    ]
+    def is_image(feature: Any) -> bool:
+        return isinstance(feature, datasets.Image) or (isinstance(feature, dict) and "bytes" in feature)
+
+    features = dataset.features.items()
+    raw = [name for name, feature in features if getattr(feature, "dtype", None) in ("binary", "large_binary")]
+    return [name for name, feature in features if is_image(feature)] or raw
 
 
 class Rows(ImageSet):
     def __init__(
-        self, source: str, split: str | None, remarks: Sequence[str], dataset: Any, column: str | None
+        self, source: str, split: str | None, remarks: Sequence[str], dataset: Any, options: DataOptions
     ) -> None:
+        self._rows: Sequence[int] = range(len(dataset))
+        if split is None and "split" in dataset.column_names:
+            split, self._rows = by_column(source, dataset.data.column("split").to_pylist(), options.split)
         super().__init__(source, split, remarks)
+        column = options.image_column
         found = _image_columns(dataset)
         if column is None and len(found) == 1:
             column = found[0]
@@ -51,7 +58,7 @@ class Rows(ImageSet):
         self._archives: dict[str, Path] = {}
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self._rows)
 
     @cached_property
     def _cells(self) -> Any:
@@ -62,7 +69,9 @@ class Rows(ImageSet):
         return {key: value for key, value in vars(self).items() if key != "_cells"}
 
     def content(self, index: int) -> bytes:
-        cell = self._cells[index].as_py() or {}
+        cell = self._cells[self._rows[index]].as_py() or {}
+        if isinstance(cell, bytes):
+            return cell
         if cell.get("bytes") or not cell.get("path"):
             return cell.get("bytes") or b""
         member, is_in_archive, archive = cell["path"].removeprefix("zip://").partition("::")
@@ -80,7 +89,7 @@ class Rows(ImageSet):
         if column not in features:
             raise ValueError(f"{self.source} has no label column {column!r}; it has {self._dataset.column_names}")
         values, names = self._dataset.data.column(column).to_pylist(), getattr(features[column], "names", None)
-        return [label_of(value, f"column {column!r} of {self.source}", names) for value in values]
+        return [label_of(values[row], f"column {column!r} of {self.source}", names) for row in self._rows]
 
 
 def _downloaded(path: str) -> Path:

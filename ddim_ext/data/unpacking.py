@@ -17,6 +17,7 @@ from PIL import Image, ImageSequence
 from ddim_ext.data.images import opened
 
 ARCHIVE_SUFFIX = re.compile(r"\.(zip|npz|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)$", re.IGNORECASE)
+BEGINNING_BYTES = 2**16
 _DAMAGE = (EOFError, RuntimeError, SyntaxError, TypeError, ValueError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 _SUBFILE_TYPE, _THUMBNAIL = 254, 1  # a TIFF tag, and its bit for a smaller copy of another page
 
@@ -49,15 +50,19 @@ def extracted(archive: Path) -> Path:
     return _unpacked(archive, lambda folder: Extractor.extract(archive, folder, kind))
 
 
-def members(archive: Path) -> Iterator[tuple[str, int]]:
-    """Each file's name and size, with nothing extracted."""
+def beginnings(archive: Path, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, bytes]]:
+    """The name and the first bytes of each wanted file, with nothing extracted."""
     with _naming_damage(archive):
         if _is_zip(archive):
             with zipfile.ZipFile(archive) as zipped:
-                yield from ((each.filename, each.file_size) for each in zipped.infolist())
+                for name in filter(is_wanted, zipped.namelist()):
+                    with zipped.open(name) as member:
+                        yield name, member.read(BEGINNING_BYTES)
         else:
             with tarfile.open(archive) as tarred:
-                yield from ((each.name, each.size) for each in tarred)
+                for each in tarred:
+                    if each.isfile() and is_wanted(each.name) and (content := tarred.extractfile(each)):
+                        yield each.name, content.read(BEGINNING_BYTES)
 
 
 def _is_zip(archive: Path) -> bool:

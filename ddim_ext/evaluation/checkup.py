@@ -104,12 +104,13 @@ class _Checkup:
             return self._sampled(lambda *inputs: self._unet(*inputs).sample)
 
     def _network(self, precision: str, compiles: bool, replays: bool) -> Network:
-        network = Network(self._unet, precision, replays=replays, compiles=False)
-        if not network.is_tuned:
+        network = Network(self._unet, precision)
+        if (path := network.path) is None:
             raise _NotUsed(fallback.causes.get("the network's tuned twin"))
+        path.may_replay, path.may_compile = replays, False
         if compiles:
-            network.compile(self._noise, self._plan.timesteps[0].to(self._device).expand(_BATCH))
-            if not network.is_compiled:
+            path.compile(self._noise, self._plan.timesteps[0].to(self._device).expand(_BATCH), None)
+            if path.compiled_shape is None:
                 raise _NotUsed(fallback.causes.get("compilation"))
         return network
 
@@ -120,7 +121,7 @@ class _Checkup:
     def replayed(self, precision: str, compiles: bool) -> tuple[Tensor, float]:
         network = self._network(precision, compiles, replays=True)
         found = self.timed(partial(run_plan, network, self._plan, self._noise, self._device))
-        if not len(network.graphs):
+        if network.path is None or not len(network.path.graphs):
             raise _NotUsed(fallback.causes.get("CUDA graphs"))
         return found
 

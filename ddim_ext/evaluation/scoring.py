@@ -3,7 +3,7 @@
 import hashlib
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,6 @@ from ddim_ext import checks
 from ddim_ext.core import metrics
 from ddim_ext.data.images import ImageSet
 from ddim_ext.data.sources import open_images
-from ddim_ext.data.unpacking import members
 from ddim_ext.evaluation.features import load_extractor
 from ddim_ext.io.shards import CachedParts, key_of
 from ddim_ext.io.storage import read_tensors, write_tensors
@@ -70,7 +69,9 @@ def holds_statistics(reference: str | Path) -> bool:
     path = Path(reference).expanduser()
     if path.suffix.lower() != ".npz":
         return False
-    return not zipfile.is_zipfile(path) or any(name in ("mu.npy", "sigma.npy") for name, _ in members(path))
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as arrays:
+        return not {"mu.npy", "sigma.npy"}.isdisjoint(arrays.namelist())
+    return True  # and reading them will say what is wrong
 
 
 class Scorer:
@@ -109,21 +110,28 @@ class Scorer:
     def score(self, source: Source, count: int, identity: Any = None) -> Scores:
         """Score `count` images. Given an `identity` that decides them, a stopped call goes on where it was."""
         with self._saving_progress(identity, count) as parts:
-            return self._compare(self._statistics(source, count, parts, "samples"), count)
+            return self._compare(self._statistics(source, count, parts, "samples"), count)[0]
+
+    def score_in_detail(self, source: Source, count: int) -> tuple[Scores, dict[str, Tensor]]:
+        """Also what each image adds to FID and KID, by which two samplers on the same noises are compared."""
+        return self._compare(self._statistics(source, count, None, "samples"), count)
 
     def _saving_progress(self, identity: Any, count: int) -> AbstractContextManager[CachedParts | None]:
         return nullcontext() if identity is None else CachedParts([identity, count, self._extractor.protocol])
 
-    def _compare(self, ours: Statistics, count: int) -> Scores:
+    def _compare(self, ours: Statistics, count: int) -> tuple[Scores, dict[str, Tensor]]:
         theirs = self._reference
         assert ours.subset is not None
-        fid, spread = metrics.frechet_distance(ours.mean, ours.covariance, theirs.mean, theirs.covariance, ours.subset)
-        fid_error = spread / count**0.5
+        fid, influences = metrics.frechet_distance(
+            ours.mean, ours.covariance, theirs.mean, theirs.covariance, ours.subset
+        )
+        fid_error, detail = metrics.standard_error(influences, count) or 0.0, {"fid_influences": influences}
         if theirs.subset is None:
-            return Scores(fid, fid_error, None, None, None, None, count, None, self.protocol)
-        kid, kid_error = metrics.kernel_distance(ours.subset, theirs.subset)
+            return Scores(fid, fid_error, None, None, None, None, count, None, self.protocol), detail
+        detail["kid_shares"], detail["reference_shares"] = shares = metrics.kernel_shares(ours.subset, theirs.subset)
+        kid, kid_error = metrics.sum_of_shares(*shares)
         precision, recall = metrics.coverage(ours.subset, theirs.subset), metrics.coverage(theirs.subset, ours.subset)
-        return Scores(fid, fid_error, kid, kid_error, precision, recall, count, theirs.count, self.protocol)
+        return Scores(fid, fid_error, kid, kid_error, precision, recall, count, theirs.count, self.protocol), detail
 
     def _cached_statistics(self, images: ImageSet) -> Statistics:
         key = key_of([checks.FORMAT_VERSION, self.protocol])

@@ -1,14 +1,17 @@
 """Between Pillow images, 8-bit tensors and the network's samples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from ddim_ext.io import tones
+
+Images = Image.Image | Sequence[Image.Image] | Tensor
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
@@ -35,6 +38,32 @@ def to_pixels(
     if size is not None and image.size != size[::-1]:
         image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def as_batch(images: Images, shape: Sequence[int]) -> Tensor:
+    """Floats in [0, 1]. Pillow images are fitted to this (channels, height, width), and a tensor keeps its size."""
+    channels, height, width = shape
+    if not isinstance(images, Tensor):
+        return torch.stack([to_pixels(image, channels, (height, width)) for image in listed(images)]) / 255
+    batch = images[None] if images.ndim == 3 else images
+    if batch.ndim != 4 or batch.shape[1] != channels:
+        raise ValueError(f"images must have shape (count, {channels}, height, width); got {tuple(images.shape)}")
+    if batch.dtype != torch.uint8 and not (batch.min() >= 0 and batch.max() <= 1):
+        raise ValueError("a tensor of images must be uint8, or hold floats in [0, 1]")
+    return batch / 255 if batch.dtype == torch.uint8 else batch
+
+
+def listed(images: Any) -> list[Image.Image]:
+    found = list(images) if isinstance(images, Iterable) else [images]
+    if not found or not all(isinstance(image, Image.Image) for image in found):
+        raise ValueError("images must be one or more Pillow images, or a tensor")
+    return found
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """Height and width, as a viewer shows it."""
+    is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) and image.format != "TIFF"
+    return image.size if is_turned else image.size[::-1]
 
 
 def quantize(images: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Tables, plots and labelled pictures. Users' text stays text in each."""
 
+import base64
 import csv
 import io
 import re
@@ -15,6 +16,15 @@ from ddim_ext.io.storage import atomic
 
 Curves = Mapping[str, Sequence[tuple[float, float]]]
 
+_ERROR = "_standard_error"
+# A bracket or a star after a line's end would be read as that one's argument.
+_LATEX = str.maketrans(
+    {each: f"\\{each}" for each in "&%$#_{}"}
+    | {each: f"{{{each}}}" for each in "[]*"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+
 
 def markdown_text(value: object) -> str:
     """`value` on one line, with nothing that Markdown or HTML would act on."""
@@ -26,15 +36,51 @@ def _lines(rows: Sequence[Mapping[str, Any]], cell: Callable[[Any], Any]) -> lis
     return [names, *([cell(row.get(name)) for name in names] for row in rows)]
 
 
-def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
+def _printed(rows: Sequence[Mapping[str, Any]], text: Callable[[Any], str], plus_minus: str) -> list[list[str]]:
+    """The lines of a table for people, with each standard error beside its figure."""
+
     def cell(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:.3g}" if abs(value) < 10 else f"{value:.1f}"
-        return "" if value is None else markdown_text(value)
+        return "" if value is None else text(value)
 
-    header, *lines = _lines(rows, cell)
-    lines = [header, ["---"] * len(header), *lines]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    def joined(row: Mapping[str, Any]) -> dict[str, str]:
+        errors = {name: row[f"{name}{_ERROR}"] for name in row if f"{name}{_ERROR}" in row}
+        return {
+            text(name): cell(value)
+            + ("" if errors.get(name) is None else f" {plus_minus} {cell(float(f'{errors[name]:.2g}'))}")
+            for name, value in row.items()
+            if not (name.endswith(_ERROR) and name.removesuffix(_ERROR) in errors)
+        }
+
+    return _lines(list(map(joined, rows)), lambda value: value or "")
+
+
+def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    header, *lines = _printed(rows, markdown_text, "±")
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines])
+
+
+def latex_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    """A `tabular`, which needs no package."""
+    header, *lines = _printed(rows, _latex_text, r"$\pm$")
+    head, *body = (" & ".join(line) + r" \\" for line in [header, *lines])
+    return "\n".join(
+        [
+            rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
+            r"\hline",
+            head,
+            r"\hline",
+            *body,
+            r"\hline",
+            r"\end{tabular}",
+            "",
+        ]
+    )
+
+
+def _latex_text(value: object) -> str:
+    return " ".join(str(value).split()).translate(_LATEX)
 
 
 def csv_table(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -86,3 +132,10 @@ def labelled_rows(rows: Mapping[str, Sequence[Tensor] | Tensor]) -> Image.Image:
         sheet.paste(strip, (0, top + caption))
         top += caption + strip.height
     return sheet
+
+
+def as_svg(sheet: Image.Image) -> str:
+    """For a sheet among samples, where FID tools would count a PNG or a JPEG as one of them."""
+    sheet.save(encoded := io.BytesIO(), format="png")
+    size, data = f'width="{sheet.width}" height="{sheet.height}"', base64.b64encode(encoded.getvalue()).decode()
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}><image {size} href="data:image/png;base64,{data}"/></svg>\n'

@@ -45,6 +45,17 @@ def run_folder(
         yield folder
 
 
+def begun_with(path: str | Path) -> dict[str, Any] | None:
+    """The settings of the run in this folder, if there is one, for a default that a resumed run must keep."""
+    folder = Path(path).expanduser()
+    saved = read_json(folder / SETTINGS_FILE).get("settings") if (folder / SETTINGS_FILE).is_file() else None
+    return saved if isinstance(saved, dict) and _holds_work(folder) else None
+
+
+def _holds_work(folder: Path) -> bool:
+    return any(entry.name != SETTINGS_FILE for entry in folder.glob("[!.]*"))
+
+
 def as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
     """In JSON's own types, and with a calibration identified in place of its copy."""
     recorded = json.loads(json.dumps(settings, default=str))
@@ -55,7 +66,7 @@ def as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_claim(folder: Path, settings: Mapping[str, Any]) -> None:
-    holds_work = any(entry.name != SETTINGS_FILE for entry in folder.glob("[!.]*"))
+    holds_work = _holds_work(folder)
     if not (folder / SETTINGS_FILE).is_file():
         if holds_work:
             raise ValueError(f"{folder} holds files that are not from this job; choose an empty output_dir")
@@ -66,8 +77,10 @@ def _check_claim(folder: Path, settings: Mapping[str, Any]) -> None:
     checks.readable_format(folder / SETTINGS_FILE, content.get("format_version"), checks.SETTINGS_FORMAT_VERSION)
     if int(content["format_version"]) == 1:
         saved = _from_version_1(saved, settings)
-    if isinstance(saved.get("updates"), int) and settings.get("updates", 0) > saved["updates"]:
-        saved["updates"] = settings["updates"]  # a training run may be made longer
+    # A training run may be made longer, and one that has once finished may be given any length that it has not passed.
+    lengths = saved.get("updates"), settings.get("updates")
+    if {*map(type, lengths)} == {int} and (settings["updates"] > saved["updates"] or (folder / "report.json").exists()):
+        saved["updates"] = settings["updates"]
     difference = next(_differences(saved, settings), None)
     if difference and holds_work:
         raise ValueError(

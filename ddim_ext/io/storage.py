@@ -70,7 +70,7 @@ def write_pipeline(folder: Path, pipeline: Any) -> None:
             pipeline.save_pretrained(staging)
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
-        for part in ("unet", "scheduler"):
+        for part in [each.name for each in Path(staging).iterdir() if each.is_dir()]:
             shutil.rmtree(folder / part, ignore_errors=True)
             Path(staging, part).replace(folder / part)
         Path(staging, "model_index.json").replace(partial)

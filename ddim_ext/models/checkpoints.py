@@ -1,5 +1,6 @@
 """Reads `UNet2DModel` checkpoints, flat or nested, from a folder or the Hub. Nothing in one is run as code."""
 
+import hashlib
 import json
 import math
 import os
@@ -9,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from diffusers import UNet2DModel
+from diffusers import AutoencoderKL, UNet2DModel, VQModel
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
@@ -26,6 +27,8 @@ SCHEDULER_FILE = "scheduler_config.json"
 SETTINGS_FILE = "settings.json"
 # Stock schedulers keep a key that starts with an underscore through swaps and saves, and ignore it.
 RECORD = "_ddim_ext"
+IS_LATENT = "_is_latent"  # in a scheduler config that was read from a checkpoint with an autoencoder
+SUPERSEDES = "_supersedes"  # in `model_index.json`: the scheduler file that lay in the folder before it
 HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 # What a bad value in a model's config turns into, since diffusers checks few of them.
 _CONFIG_FAULTS = (ArithmeticError, AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError)
@@ -36,12 +39,15 @@ _LATE_OPTIONS = {
     "downsample_padding": (0, 1),
 }
 _SPARE_WEIGHTS = {"time_proj.W"}  # diffusers' NCSN++ converter wrote this copy of `time_proj.weight`
+_AUTOENCODERS = {each.__name__: each for each in (AutoencoderKL, VQModel)}
 _MAY_BE_NULL = ("attention_head_dim", "attn_norm_num_groups", "norm_num_groups")
 CONFIG_FILES = [
     "model_index.json",
     "config.json",
     "scheduler_config.json",
     "unet/config.json",
+    "vqvae/config.json",
+    "vae/config.json",
     "scheduler/*.json",
     "README.md",
 ]
@@ -60,6 +66,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold one JSON object")
     return content
+
+
+def digest_of(path: Path) -> str:
+    return hashlib.sha256(json.dumps(read_json(path), sort_keys=True).encode()).hexdigest()[:16]
 
 
 def is_hub_id(name: str | os.PathLike[str]) -> bool:
@@ -102,25 +112,46 @@ class Checkpoint:
         for path in (self.folder / subfolder / name, self.folder / name):
             if path.is_file():
                 return path
-        if (index := self.folder / "model_index.json").is_file():
-            kind = read_json(index).get("_class_name") or "pipeline"
-            raise FileNotFoundError(
-                f"{self.name} is a {kind} with no {subfolder}; load it with diffusers and assign a ddim-ext scheduler"
-            )
         raise FileNotFoundError(f"{self.name} is not a diffusers checkpoint: it has no {subfolder}/{name} or {name}")
 
     @property
     def has_weights(self) -> bool:
-        return any((self.folder / name).is_file() for name in ("unet/config.json", "config.json"))
+        return any((self.folder / name).is_file() for name in ("unet/config.json", "config.json", "model_index.json"))
+
+    @cached_property
+    def components(self) -> dict[str, Any]:
+        """What `model_index.json` lists."""
+        return read_json(index) if (index := self.folder / "model_index.json").is_file() else {}
+
+    @property
+    def _autoencoder(self) -> str | None:
+        return next((name for name in ("vqvae", "vae") if name in self.components), None)
+
+    @property
+    def is_latent(self) -> bool:
+        return self._autoencoder is not None
+
+    @property
+    def is_other_pipeline(self) -> bool:
+        """Whether it is a stock pipeline around another network than a `UNet2DModel`."""
+        named = self.components.get("unet") or self.components.get("transformer")
+        return isinstance(named, list) and named[:1] == ["diffusers"] and named[-1] != "UNet2DModel"
 
     def model_config(self) -> dict[str, Any]:
         """The scheduler config that was saved with the weights, or the only one."""
-        return _saved_config(self._find("scheduler", SCHEDULER_FILE))
+        return self._saved_config(self._find("scheduler", SCHEDULER_FILE))
 
     def scheduler_config(self) -> dict[str, Any]:
-        """The one to sample with. A scheduler of ours that was saved into a pipeline's folder comes before its own."""
+        """The one to sample with: one of ours that was saved into a pipeline's folder after it, or else its own."""
         added = self.folder / SCHEDULER_FILE
-        return _saved_config(added) if added.is_file() and RECORD in read_json(added) else self.model_config()
+        is_added = (
+            added.is_file() and RECORD in read_json(added) and self.components.get(SUPERSEDES) != digest_of(added)
+        )
+        return self._saved_config(added) if is_added else self.model_config()
+
+    def _saved_config(self, path: Path) -> dict[str, Any]:
+        # A saved config is never a hand-written list of choices, even where it has lost its class name.
+        return {"_diffusers_version": None} | read_json(path) | ({IS_LATENT: True} if self.is_latent else {})
 
     @cached_property
     def weights_source(self) -> "Checkpoint":
@@ -160,20 +191,33 @@ class Checkpoint:
         return {"model": str(own)} | relative
 
     def load_unet(self, **loading_options: Any) -> UNet2DModel:
-        config_file = self._find("unet", "config.json")
+        if self.is_other_pipeline:
+            raise ValueError(
+                f"{self.name} is a {self.components.get('_class_name')}, and this needs a UNet2DModel. Only sample, "
+                "calibrate, sweep, evaluate and edit take it; in Python, give its own pipeline a ddim-ext scheduler"
+            )
+        unet = self._load("unet", {"UNet2DModel": UNet2DModel}, loading_options)
+        for key, (low, high) in _LATE_OPTIONS.items():
+            if unet.config[key] is not None or key not in _MAY_BE_NULL:
+                checks.number(f"{key} in the config.json of {self.name}", unet.config[key], low, high)
+        return unet
+
+    def load_autoencoder(self, **loading_options: Any) -> Any:
+        """None for a pixel model."""
+        return self._autoencoder and self._load(self._autoencoder, _AUTOENCODERS, loading_options)
+
+    def _load(self, subfolder: str, classes: dict[str, Any], loading_options: dict[str, Any]) -> Any:
+        config_file = self._find(subfolder, "config.json")
         config = read_json(config_file)
         kind = config.get("_class_name")
         if config.get("quantization_config"):  # some quantizers fetch their kernels from the Hub and run them
             raise ValueError(f"{self.name} is quantized; load its unet yourself, and pass that as `unet=`")
-        if kind != "UNet2DModel":
-            raise ValueError(f"{self.name} holds a {kind or 'model of another library'}, not a UNet2DModel")
-        index = self.folder / "model_index.json"
-        if index.is_file() and read_json(index).keys() & {"vqvae", "vae"}:
-            raise ValueError(f"{self.name} is a latent model; load its own pipeline and assign a ddim-ext scheduler")
+        if not isinstance(kind, str) or kind not in classes:
+            raise ValueError(f"{self.name} holds a {kind or 'model of another library'}, not a {' or '.join(classes)}")
         try:
-            unet, report = UNet2DModel.from_pretrained(
+            model, report = classes[kind].from_pretrained(
                 str(self.folder) if self.is_local else self.name,
-                subfolder=None if config_file.parent == self.folder else "unet",
+                subfolder=None if config_file.parent == self.folder else subfolder,
                 output_loading_info=True,
                 **self._hub_options | loading_options,
             )
@@ -184,13 +228,5 @@ class Checkpoint:
         # diffusers only warns of these, and goes on with random layers.
         if strays := [*report["missing_keys"], *set(report["unexpected_keys"]) - _SPARE_WEIGHTS]:
             raise ValueError(f"the weights of {self.name} do not fit its config.json, from {min(strays)} on")
-        for key, (low, high) in _LATE_OPTIONS.items():
-            if unet.config[key] is not None or key not in _MAY_BE_NULL:
-                checks.number(f"{key} in the config.json of {self.name}", unet.config[key], low, high)
-        unet.register_to_config(_name_or_path=str(config_file.parent))  # which shows whether it came from the Hub
-        return unet
-
-
-def _saved_config(path: Path) -> dict[str, Any]:
-    # A saved config is never a hand-written list of choices, even where it has lost its class name.
-    return {"_diffusers_version": None} | read_json(path)
+        model.register_to_config(_name_or_path=str(config_file.parent))  # which shows whether it came from the Hub
+        return model

@@ -3,16 +3,19 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ddim_ext import checks
+
 # diffusers keeps a key of a network's config that starts with an underscore, and ignores it.
 CLASSES_KEY = "_classes"
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+)?")  # a spreadsheet may write 3 as 3.0
+_WHOLE_NUMBER = re.compile(r"(\d+)(?:[.,]0+)?")  # a spreadsheet may write 3 as 3.0
+_SAVED = ("numbers", "names", "null_row")
 _NAMES_SHOWN = 12
 
 
@@ -39,7 +42,7 @@ def label_of(value: Any, where: str, names: Sequence[str] | None = None) -> Labe
 def _parsed(value: str | float) -> Label | None:
     text = _normal(str(value))
     if whole := _WHOLE_NUMBER.fullmatch(text):
-        return Label(str(int(whole[1])), int(whole[1])) if int(whole[1]) >= 0 else None
+        return Label(str(int(whole[1])), int(whole[1]))
     return Label(text, None) if text and isinstance(value, str) else None
 
 
@@ -57,17 +60,25 @@ class Classes:
 
     numbers: Sequence[int]
     names: Sequence[str] | None = None
+    null_row: int | None = None
+    """The row that stands for no class, which guidance needs."""
 
     @classmethod
     def of_model(cls, config: Any) -> "Classes | None":
         count, saved = getattr(config, "num_class_embeds", None), getattr(config, CLASSES_KEY, None)
         if not count or saved is None:
             return cls(range(count)) if count else None
-        numbers, names = (saved.get(key) if isinstance(saved, dict) else None for key in ("numbers", "names"))
+        numbers, names, null_row = (saved.get(key) if isinstance(saved, dict) else None for key in _SAVED)
         for values, kind in ((numbers, int), (names, str)):
-            if not isinstance(values, list) or len(values) != count or {*map(type, values)} != {kind}:
-                raise ValueError(f"{CLASSES_KEY} in the model's config must hold {count} numbers and {count} names")
-        return cls(numbers or (), names)
+            if (
+                not isinstance(values, list)
+                or {*map(type, values)} != {kind}
+                or not len(numbers or ()) == len(values) <= count
+            ):
+                raise ValueError(f"{CLASSES_KEY} in the model's config must hold a number and a name for each class")
+        if null_row is not None:
+            checks.whole_number(f"null_row in the model's {CLASSES_KEY}", null_row, 0, count - 1)
+        return cls(numbers or (), names, null_row)
 
     @classmethod
     def of_data(cls, labels: Iterable[Label]) -> "Classes":
@@ -88,7 +99,13 @@ class Classes:
     @property
     def config(self) -> dict[str, Any]:
         """What a network's config records of them."""
-        return {} if self.names is None else {CLASSES_KEY: {"numbers": [*self.numbers], "names": [*self.names]}}
+        if self.names is None:
+            return {}
+        return {CLASSES_KEY: dict(zip(_SAVED, ([*self.numbers], [*self.names], self.null_row), strict=True))}
+
+    def with_null(self, label: int | str | None) -> "Classes":
+        """These classes, where the one given stands for none."""
+        return self if label is None else replace(self, null_row=self._rows[self.number_of(label)])
 
     @cached_property
     def _rows(self) -> dict[int, int]:
@@ -132,7 +149,8 @@ class Classes:
 
     def in_turn(self, indices: Sequence[int]) -> list[int]:
         """The class of each image where none is asked for."""
-        return [self.numbers[index % len(self)] for index in indices]
+        numbers = [number for row, number in enumerate(self.numbers) if row != self.null_row]
+        return [numbers[index % len(numbers)] for index in indices]
 
     def match(self, labels: Sequence[Label], source: str) -> list[int]:
         """The model's number for each label of a data set: by name where both sides have names."""

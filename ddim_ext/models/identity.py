@@ -15,10 +15,17 @@ from ddim_ext.models.classes import CLASSES_KEY
 _FUSED_COPIES = ("to_qkv", "to_kv", "to_added_qkv")  # diffusers adds these, and keeps the layers that they repeat
 
 
-def model_identity(network: nn.Module, model_options: Mapping[str, Any]) -> dict[str, Any]:
-    """All that decides a model's output: its weights, its network's config and its noise schedule."""
+def model_identity(network: nn.Module, model_options: Mapping[str, Any], **companions: Any) -> dict[str, Any]:
+    """All that decides a model's output: its weights, its network's config and its noise schedule.
+
+    `companions` are the other parts of its pipeline, such as an autoencoder or a text encoder.
+    """
     schedule = {key: value for key, value in model_options.items() if key != "bounded_data"}  # a solver's concern
-    return {"weights": fingerprint(network), "network_config": network_config(network), "schedule": schedule}
+    own = {"weights": fingerprint(network), "network_config": network_config(network), "schedule": schedule}
+    modules = {name: each for name, each in companions.items() if isinstance(each, nn.Module)}
+    return own | {
+        name: {f"{name} weights": fingerprint(each), **network_config(each)} for name, each in modules.items()
+    }
 
 
 def fingerprint(network: nn.Module, dtype: torch.dtype = torch.float32) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ddim_ext import checks
 
 
-def image_shape(unet_config: Any) -> tuple[int, int, int]:
+def sample_shape(unet_config: Any) -> tuple[int, int, int]:
     """Channels, height and width."""
     size = unet_config.sample_size
     if size is None:

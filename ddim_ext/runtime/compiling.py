@@ -70,4 +70,4 @@ class Workload:
 def compiled(model: Callable[..., Any], freezing: bool = False) -> Callable[..., Any]:
     """`torch.compile`, with every failure put off until a call, where the caller has the plain model to turn to."""
     compile_once = cache(lambda: torch.compile(model, dynamic=False, options={"freezing": freezing}))
-    return lambda *inputs: compile_once()(*inputs)
+    return lambda *inputs, **named: compile_once()(*inputs, **named)

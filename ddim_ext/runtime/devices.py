@@ -22,12 +22,12 @@ def pick_device(name: str | None = None) -> torch.device:
         raise ValueError(f"device {name!r} is not available: {str(error).splitlines()[0]}") from error
 
 
-def default_batch_size(device: torch.device, shape: tuple[int, ...]) -> int:
+def default_batch_size(device: torch.device, shape: tuple[int, ...], passes: int = 1) -> int:
     """Enough pixels to fill the device, and few enough to stay in its memory or cache."""
     pixels = 16 * 32 * 32 if device.type == "cpu" else 64 * 32 * 32
     if device.type == "cuda":
         pixels = min(torch.cuda.get_device_properties(device).total_memory // 32_768, 1024 * 32 * 32)
-    return max(1, pixels // (shape[-2] * shape[-1]))
+    return max(1, pixels // (shape[-2] * shape[-1] * passes))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LARGE_NETWORK = 1_000_000  # parameters
 
 
 def native_half(device: torch.device) -> torch.dtype | None:
@@ -17,6 +18,11 @@ def native_half(device: torch.device) -> torch.dtype | None:
     if device.type == "cpu":
         return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
     return torch.float16 if device.type == "mps" else None
+
+
+def half_that_pays(model: Any) -> torch.dtype | None:
+    """On a CPU, converting to and fro costs a small network more than it saves."""
+    return native_half(model.device) if model.device.type != "cpu" or model.num_parameters() >= LARGE_NETWORK else None
 
 
 def choose_dtype(unet: Any, precision: str) -> torch.dtype:

@@ -18,13 +18,14 @@ class Signature:
     def __init__(self, model: nn.Module) -> None:
         self._objects: list[Any] = [
             *global_hooks(),
+            *vars(nn.functional).values(),
             *vars(getattr(model, "config", model)).values(),
             nn.Conv2d._conv_forward,
         ]
         layers, tensors = [model], []
         for layer in layers:
             state = vars(layer)
-            self._objects += [type(layer).forward, *state.values()]
+            self._objects += [type(layer), type(layer).forward, *state.values()]
             self._objects += [*layer._forward_hooks.values(), *layer._forward_pre_hooks.values()]
             if "processor" in state:
                 self._objects += [type(layer.processor).__call__, *getattr(layer.processor, "__dict__", {}).values()]

@@ -22,9 +22,12 @@ def global_hooks() -> list[Any]:
 
 
 def can_be_tuned(model: nn.Module) -> bool:
+    return type(model) is UNet2DModel and is_all_stock_code(model)
+
+
+def is_all_stock_code(model: nn.Module) -> bool:
     """Whether all of the model is torch's and diffusers' own code, and nothing watches or edits its calls."""
-    is_stock = type(model) is UNet2DModel and _is_known_code(nn.Conv2d._conv_forward) and not global_hooks()
-    return is_stock and all(map(_is_stock_layer, model.modules()))
+    return _is_known_code(nn.Conv2d._conv_forward) and not global_hooks() and all(map(_is_stock_layer, model.modules()))
 
 
 def _is_stock_layer(layer: nn.Module) -> bool:

@@ -123,6 +123,11 @@ class BaseScheduler(RunPerThread, ConfiguredScheduler):
         request = count, times, levels, None if mu is None else float(mu)
         return self._cached(request, lambda: self._choose_plan(family, *request))
 
+    def derived(self, build: Callable[[Any], Any]) -> Any:
+        """`build(config)`, kept until the config is edited."""
+        self._follow_edits()
+        return self._cached(build, lambda: build(self.config))
+
     def _cached(self, key: Hashable, build: Callable[[], Any]) -> Any:
         """Pipelines ask for the same grid before every batch, and working it out can take longer than a GPU's run."""
         plans = self._plans
@@ -171,8 +176,33 @@ class BaseScheduler(RunPerThread, ConfiguredScheduler):
     def _plan_to_step(self, plan: Plan) -> Plan:
         return plan
 
-    def make_inverse_plan(self, num_inference_steps: int, clips: bool = False) -> Plan:
-        """The plan from a clean sample to the unit noise that `make_plan` turns back into it."""
+    def sigma_bar_of_strength(self, strength: float, mu: float | None = None) -> float:
+        """The level that lies this share of the way up the training schedule, as in diffusers."""
+        family = self.family.with_mu(mu)
+        return float(family.sigma_bars_of(self._levels_below(family, strength)[:1]))
+
+    def _levels_below(self, family: Family, strength: float) -> Tensor:
+        levels = self.make_plan(self.distilled_steps).grid if self.distilled_steps else self._training_grid(family)
+        return levels[-max(1, round(strength * len(levels))) :]
+
+    def make_plan_below(self, num_inference_steps: int, strength: float, mu: float | None = None) -> Plan:
+        """A plan that spends all its steps below the level of `strength`, as far as the schedule has room for them."""
+        if strength == 1:
+            return self.make_plan(num_inference_steps, mu=mu)
+        family = self.family.with_mu(mu)
+
+        def build() -> Plan:
+            levels, tuning = self._levels_below(family, strength), family.tuning(self.config.bounded_data)
+            count = min(num_inference_steps, len(levels))
+            if self.config.timestep_spacing != "auto":
+                return self._build_plan(family, levels[torch.arange(count) * len(levels) // count], False)
+            top = self.sigma_bar_of_strength(strength, mu)
+            return self._build_plan(family, grids.tuned_grid(family, tuning, count, top=top), False)
+
+        return self._cached(("below", num_inference_steps, strength, mu), build)
+
+    def make_inverse_plan(self, forward: Plan, clips: bool = False) -> Plan:
+        """The plan from a clean sample to the start that `forward` turns back into it."""
         raise ValueError(f"a {type(self).__name__} cannot be inverted; use ProbabilityFlowScheduler, or DDIM at eta=0")
 
     def set_timesteps(

@@ -103,10 +103,9 @@ class GeneralizedDDIMScheduler(BaseScheduler):
     def _first_choice(self, family: Family) -> Choice:
         return super()._first_choice(family)._replace(plan=self._build_plan(family, self._training_grid(family), False))
 
-    def make_inverse_plan(self, num_inference_steps: int, clips: bool = False) -> Plan:
+    def make_inverse_plan(self, forward: Plan, clips: bool = False) -> Plan:
         if self.config.eta:
             raise ValueError(f"inversion needs a deterministic sampler, such as eta=0; got eta={self.config.eta}")
-        forward = self.make_plan(num_inference_steps)
         lowest = self._lowest(forward.family)
         return self._cached((forward, "inverse"), lambda: InversePlan(forward, forward.clipping, lowest, is_euler=True))
 

@@ -72,9 +72,9 @@ class ProbabilityFlowScheduler(MultistepScheduler):
         tuning, clipping = family.tuning(config.bounded_data), self._clipping(guards=True)
         return ODEPlan(family, grid, clipping, from_noise, tuning, order, heun=config.solver == "heun")
 
-    def make_inverse_plan(self, num_inference_steps: int, clips: bool = False) -> Plan:
+    def make_inverse_plan(self, forward: Plan, clips: bool = False) -> Plan:
         """`clips` says that the network is weak, so that the way back will clip its estimates."""
-        forward, is_euler = self.make_plan(num_inference_steps), self.config.solver == "euler"
+        is_euler = self.config.solver == "euler"
         clipping = Clipping(bound=forward.clipping.guard) if clips else self._clipping()
         return self._cached((forward, clipping), lambda: InversePlan(forward, clipping, 0, is_euler))
 

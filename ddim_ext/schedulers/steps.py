@@ -24,5 +24,6 @@ def step_count(scheduler: Any, requested: int | None) -> int:
 
 def call_count(scheduler: Any, steps: int) -> int:
     """Network calls for one image, which exceed the steps for solvers such as Heun."""
-    scheduler.set_timesteps(steps)
+    # A pipeline passes `mu`, on which the count does not depend.
+    scheduler.set_timesteps(steps, **{"mu": 1.0} if scheduler.config.get("use_dynamic_shifting") else {})
     return len(scheduler.timesteps)

@@ -14,7 +14,7 @@ from ddim_ext.core.denoiser import Conditions, NetworkCall
 from ddim_ext.core.families import Family
 from ddim_ext.core.families.ddpm import DDPM, LEARNED_VARIANCES
 from ddim_ext.core.tensors import to_device_async
-from ddim_ext.models.sampling import Generators
+from ddim_ext.models.sampling import Generators, StateCallback
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.config import RECORD, checkpoint_clips, stock_class
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
@@ -42,9 +42,12 @@ def strong_stock_schedulers(ours: BaseScheduler, mu: float | None = None) -> dic
     model = stock_model_options(ours, family) | {"clip_sample": bool(ours.config.bounded_data)}
     for name, options in family.stock_schedulers():
         if hasattr(stock := stock_class(name), "step"):
-            listed = ",".join(f"{key}={value}" for key, value in options.items())
-            found[f"{name}:{listed}".rstrip(":")] = stock(**accepted_by(stock, model) | options)
+            found[spec_of(name, options)] = stock(**accepted_by(stock, model) | options)
     return found
+
+
+def spec_of(name: str, options: Mapping[str, Any]) -> str:
+    return f"{name}:{','.join(f'{key}={value}' for key, value in options.items())}".rstrip(":")
 
 
 @contextmanager
@@ -67,7 +70,7 @@ def run_scheduler(
     noise: Tensor,
     conditions: Conditions | None = None,
     generator: Generators = None,
-    after_step: Callable[[int, Tensor], Tensor] | None = None,
+    after_step: StateCallback | None = None,
     progress: Callable[[Tensor], Iterable[Tensor]] = iter,
 ) -> Tensor:
     """The loop of a stock pipeline, for a scheduler that has no plan."""
@@ -93,16 +96,16 @@ def run_scheduler(
         output = output if splits or output.shape == sample.shape else output[:, : sample.shape[1]]
         sample = scheduler.step(output, timestep, sample, return_dict=False, **keywords)[0]
         if after_step is not None:
-            sample = after_step(index, sample)
+            sample = after_step(index, timestep, sample)
     return sample
 
 
-def nearest_stock_pipeline(unet: Any, scheduler: Any) -> Any:
+def nearest_stock_pipeline(unet: Any, scheduler: Any, autoencoder: Any = None) -> Any:
     """A stock pipeline whose scheduler config also records ours, for `GeneralizedDDIMPipeline` to restore."""
-    unet = copy.copy(unet)
-    # `_name_or_path` may be a local path.
-    unet._internal_dict = FrozenDict({key: value for key, value in unet.config.items() if key != "_name_or_path"})
+    unet = _without_its_path(unet)
     stock = _nearest_stock_scheduler(scheduler) if isinstance(scheduler, BaseScheduler) else scheduler
+    if autoencoder is not None:
+        return diffusers.LDMPipeline(_without_its_path(autoencoder), unet, stock)
     if isinstance(stock, diffusers.ScoreSdeVeScheduler):
         return diffusers.ScoreSdeVePipeline(unet, stock)
     takes_generator = "generator" in inspect.signature(stock.step).parameters
@@ -113,6 +116,12 @@ def nearest_stock_pipeline(unet: Any, scheduler: Any) -> Any:
     pipeline = diffusers.DDIMPipeline(unet, stock)
     pipeline.scheduler = stock
     return pipeline
+
+
+def _without_its_path(model: Any) -> Any:
+    other = copy.copy(model)
+    other._internal_dict = FrozenDict({key: value for key, value in model.config.items() if key != "_name_or_path"})
+    return other
 
 
 def _nearest_stock_scheduler(ours: BaseScheduler) -> Any:

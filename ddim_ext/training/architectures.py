@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ _LARGEST_DEFAULT_SIDE = 256
 _MOST_ATTENDED_PIXELS = 64 * 64
 
 
-def new_unet(images: ImageSet, survey: Survey, options: TrainOptions) -> Any:
+def new_unet(images: ImageSet, survey: Survey, options: TrainOptions, has_null_class: bool = True) -> Any:
     height, width = (options.resolution,) * 2 if options.resolution else _natural_size(images, survey)
     # Halve while both sides allow it: through the size's own widths, and on down to about 8 pixels.
     wanted, widths = _WIDTHS[options.model_size], [_WIDTHS[options.model_size][0]]
@@ -37,6 +38,8 @@ def new_unet(images: ImageSet, survey: Survey, options: TrainOptions) -> Any:
     classes = Classes.of_data(images.labels(options.label_column)) if options.class_conditional else None
     if classes is not None and len(classes) < 2:
         raise ValueError(f"class_conditional needs two or more classes, and {images.source} has only {classes}")
+    if classes and has_null_class:
+        classes = replace(classes, null_row=len(classes))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(options.seed)
         unet = UNet2DModel(
@@ -51,7 +54,7 @@ def new_unet(images: ImageSet, survey: Survey, options: TrainOptions) -> Any:
             down_block_types=["AttnDownBlock2D" if each else "DownBlock2D" for each in attends],
             up_block_types=["AttnUpBlock2D" if each else "UpBlock2D" for each in reversed(attends)],
             add_attention=has_small_middle,
-            num_class_embeds=len(classes) if classes else None,
+            num_class_embeds=len(classes) + has_null_class if classes else None,
         )
     unet.register_to_config(**classes.config if classes else {})
     return unet

@@ -15,8 +15,8 @@ from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.data.fitted import FittedImages
 from ddim_ext.data.images import ImageSet, Survey
 from ddim_ext.models.classes import Classes
-from ddim_ext.models.codecs import PixelCodec
-from ddim_ext.models.unets import image_shape
+from ddim_ext.models.codecs import Codec
+from ddim_ext.models.unets import sample_shape
 from ddim_ext.options import LoopOptions
 
 Batch = dict[str, Tensor]
@@ -74,14 +74,25 @@ class Updates(torch.utils.data.Dataset):
 class TrainingImages:
     """Images fitted to a network, each with a noise and a number that picks its timestep."""
 
-    def __init__(self, images: ImageSet, survey: Survey, unet_config: Any, options: LoopOptions) -> None:
-        if (survey.channels == 1) != (unet_config.in_channels <= 2):
+    def __init__(
+        self,
+        images: ImageSet,
+        survey: Survey,
+        unet_config: Any,
+        codec: Codec,
+        options: LoopOptions,
+        label_dropout: float = 0,
+    ) -> None:
+        self.shape = sample_shape(unet_config)
+        image_shape = codec.image_shape(self.shape)
+        if (survey.channels == 1) != (image_shape[0] <= 2):
             kind = "greyscale" if survey.channels == 1 else "in colour"
-            raise ValueError(f"the images are {kind}, but the model has {unet_config.in_channels} channels")
-        self.shape, self._count, self._flips = image_shape(unet_config), len(images), options.random_flip
-        self._images, classes = FittedImages(images, survey, self.shape), Classes.of_model(unet_config)
+            raise ValueError(f"the images are {kind}, but the model has {image_shape[0]} channels")
+        self._count, self._flips, self._label_dropout = len(images), options.random_flip, label_dropout
+        self._images, classes = FittedImages(images, survey, image_shape), Classes.of_model(unet_config)
         numbers = classes.match(images.labels(options.label_column), images.source) if classes else None
         self._labels = classes.rows_of(numbers) if classes else None
+        self._null_row = classes.null_row if classes else None
         self.identity = images.identity(survey, options.label_column, numbers)
         images.announce(classes, numbers or ())
 
@@ -89,9 +100,13 @@ class TrainingImages:
         return self._count
 
     def __call__(self, draw: Draw) -> Batch:
-        clean = PixelCodec().encode(self._images.batch(draw.indices))
+        images = self._images.batch(draw.indices)
         batch = {"noise": draw_noise(draw.generators, self.shape), "uniform": draw.uniform}
         if self._flips:
-            mirrored = draw_noise(draw.generators, (1, 1, 1)) > 0
-            clean = clean.flip(-1).where(mirrored, clean)
-        return batch | {"clean": clean} | ({} if self._labels is None else {"labels": self._labels[draw.indices]})
+            images = images.flip(-1).where(draw_noise(draw.generators, (1, 1, 1)) > 0, images)
+        if self._labels is not None:
+            batch["labels"] = self._labels[draw.indices]
+        if self._label_dropout and self._null_row is not None:
+            chances = torch.cat([torch.rand(1, generator=each) for each in draw.generators])
+            batch["labels"] = batch["labels"].masked_fill(chances < self._label_dropout, self._null_row)
+        return batch | {"images": images}

@@ -18,12 +18,14 @@ from ddim_ext.data.sources import open_images
 from ddim_ext.io import cards, pixels, reports
 from ddim_ext.io.storage import write_image, write_pipeline
 from ddim_ext.models.checkpoints import Checkpoint
+from ddim_ext.models.classes import Classes
 from ddim_ext.options import MAX_IMAGES, DistillOptions, RuntimeOptions
-from ddim_ext.pipeline import GeneralizedDDIMPipeline
+from ddim_ext.pipeline import pipeline_of
 from ddim_ext.runtime.network import Network
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.sampler import Sampler
+from ddim_ext.samplers.opening import open_unet_sampler
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
+from ddim_ext.specs import default_solver
 from ddim_ext.training import results
 from ddim_ext.training.data import TrainingImages
 from ddim_ext.training.halving import Halving
@@ -42,15 +44,24 @@ class Distillation:
         if self.halves and options.dataset_name is None:
             raise ValueError("the progressive method needs dataset_name; the trajectory method needs no data")
         exact = RuntimeOptions(seed=options.seed, precision="fp32")  # the cheapest to set up; the trainer's follows
-        self.teacher = Sampler(options.teacher, exact, self.processes.device)
+        self.teacher = open_unet_sampler(options.teacher, exact, self.processes.device)
         require_ddpm(self.teacher.pipe.scheduler.family, "distill")
+        config, codec, self.autoencoder = (
+            self.teacher.model_config,
+            self.teacher.pipe.codec,
+            self.teacher.pipe.autoencoder,
+        )
         self.ddim = GeneralizedDDIMScheduler.from_config(
-            self.teacher.model_config, eta=0, sigma_hat=False, timestep_spacing="trailing", bounded_data=True
+            config,
+            eta=0,
+            sigma_hat=False,
+            timestep_spacing="trailing",
+            bounded_data=default_solver(config).config.bounded_data,
         )
         self.schedulers = plan_students(self.ddim, options)
         self.student = trainable_copy(self.teacher.pipe.unet)
         passes = 1 if self.halves else options.target_steps
-        self.trainer = Trainer(self.student, options, self.processes, 1e-4, passes, len(self.schedulers))
+        self.trainer = Trainer(self.student, codec, options, self.processes, 1e-4, passes, len(self.schedulers))
         self.teacher.pipe.precision = self.trainer.precision
 
         self.recipe: dict[str, Any] = {
@@ -64,7 +75,7 @@ class Distillation:
         self.settings |= self.teacher.reference_settings()
         if self.halves:
             images = open_images(str(options.dataset_name), options)
-            self.images = TrainingImages(images, images.survey(), self.student.config, options)
+            self.images = TrainingImages(images, images.survey(), self.student.config, codec, options)
             self.settings |= self.images.identity
         else:
             seen = options.steps_per_stage * self.trainer.global_batch
@@ -94,7 +105,9 @@ class Distillation:
         self, folder: Path, stage: Path, scheduler: GeneralizedDDIMScheduler, previous: Path | None, converged: Tensor
     ) -> None:
         objective = self._objective(folder, scheduler, previous)
-        preview = partial(results.write_preview, folder, stage.name, self.student, scheduler, self.trainer.precision)
+        preview = partial(
+            results.write_preview, folder, stage.name, self.student, scheduler, self.trainer.precision, self.autoencoder
+        )
         # A student of many steps starts close to its target, and a full rate would only shake it.
         rate_share = min(1, 2 / scheduler.config.distilled_steps) ** 0.5 if self.halves else 1
         losses = self.trainer.fit(stage.name, objective, self.options.steps_per_stage, preview, rate_share)
@@ -122,18 +135,19 @@ class Distillation:
 
     def _measure(self, scheduler: GeneralizedDDIMScheduler, converged: Tensor) -> tuple[dict[str, Any], Image.Image]:
         steps = scheduler.config.distilled_steps
-        student, teacher = (
-            self.teacher.variant(unet, sampler, steps).gathered(self.processes, len(converged), _HELD_OUT)
-            for unet, sampler in ((self.student, scheduler), (self.teacher.pipe.unet, self.ddim))
+        student, teacher = self.teacher.variant(scheduler, steps), self.teacher.variant(self.ddim, steps)
+        student.pipe.unet = self.student
+        student_images, teacher_images = (
+            each.gathered(self.processes, len(converged), _HELD_OUT) for each in (student, teacher)
         )
         errors = {
-            "student error": 2 * pixel_error(student, converged),
-            "teacher error": 2 * pixel_error(teacher, converged),
+            "student error": 2 * pixel_error(student_images, converged),
+            "teacher error": 2 * pixel_error(teacher_images, converged),
         }
         rows = {
             "teacher, converged": converged,
-            f"{steps}-step student": student,
-            f"teacher, {steps}-step DDIM": teacher,
+            f"{steps}-step student": student_images,
+            f"teacher, {steps}-step DDIM": teacher_images,
         }
         return {"steps": steps, **errors}, reports.labelled_rows(
             {k: pixels.quantize(v[:_PICTURES]) for k, v in rows.items()}
@@ -142,15 +156,17 @@ class Distillation:
     def _publish(
         self, folder: Path, unet: UNet2DModel, scheduler: Any, figures: list[dict[str, Any]], picture: Image.Image
     ) -> None:
-        steps, options = scheduler.default_steps, self.options
-        write_pipeline(folder, GeneralizedDDIMPipeline(unet, scheduler))
+        steps, options, classes = scheduler.default_steps, self.options, Classes.of_model(unet.config)
+        write_pipeline(folder, pipeline_of(unet, scheduler, self.autoencoder))
         write_image(folder / cards.CARD_PICTURE, picture)
         cards.write_card(
             folder,
             title=f"{steps}-step student of {cards.public_name(options.teacher)}",
             base=self.teacher.checkpoint,
             dataset=options.dataset_name if self.halves else None,
-            usage=cards.usage_snippet(steps, self.teacher.classes, plain=True),
+            usage=cards.usage_snippet(steps, classes),
+            plain_usage=cards.plain_snippet(steps, classes, self.autoencoder is not None),
+            classes=classes,
             recipe=self.recipe | self.trainer.recipe,
             figures=figures,
             method=(

@@ -25,19 +25,19 @@ from ddim_ext.core.tensors import to_device_async
 from ddim_ext.hub import open_repo, push_folder
 from ddim_ext.io.runs import run_folder
 from ddim_ext.io.storage import atomic
-from ddim_ext.models.unets import image_shape
+from ddim_ext.models.codecs import Codec
+from ddim_ext.models.unets import sample_shape
 from ddim_ext.options import LoopOptions
 from ddim_ext.runtime.compiling import PassTimer, compiled
 from ddim_ext.runtime.devices import default_batch_size, is_out_of_memory, own_randomness
 from ddim_ext.runtime.fallback import is_eager, warn_of
-from ddim_ext.runtime.precision import native_half
+from ddim_ext.runtime.precision import LARGE_NETWORK, native_half
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.runtime.twin import tune_cpu_attention
 from ddim_ext.training.data import Batch, Examples, Updates
 
 _UPDATES_BETWEEN_READS = 10  # reading a loss makes the host wait for the device
 _COMPILED_ON = ("cuda",)
-_LARGE_NETWORK = 1_000_000  # parameters from which half precision pays on a CPU
 
 
 class Objective(Protocol):
@@ -52,12 +52,20 @@ class Trainer:
     """Trains `unet` in place, a stage at a time. `rate` is the default learning rate for a CIFAR-sized network."""
 
     def __init__(
-        self, unet: Any, options: LoopOptions, processes: Processes, rate: float, passes: int = 1, stages: int = 1
+        self,
+        unet: Any,
+        codec: Codec,
+        options: LoopOptions,
+        processes: Processes,
+        rate: float,
+        passes: int = 1,
+        stages: int = 1,
     ) -> None:
         self.unet, self.options, self.processes = unet, options, processes
+        self._codec = codec
         self._pieces, self._stages = options.gradient_accumulation_steps, stages
-        size, shape = unet.num_parameters(), image_shape(unet.config)
-        is_large = size >= _LARGE_NETWORK
+        size, shape = unet.num_parameters(), codec.image_shape(sample_shape(unet.config))
+        is_large = size >= LARGE_NETWORK
         # Training holds every layer's activations, and a loss that passes through the network N times holds N sets.
         fitting = default_batch_size(processes.device, shape) // passes // (1 if processes.device.type == "cpu" else 4)
         batch_size = options.train_batch_size or max(1, min(128, fitting * (1 if is_large else 2)))
@@ -143,6 +151,8 @@ class Trainer:
         if self._accelerator.scaler is not None:
             parts["scaler"] = self._accelerator.scaler
         losses, unread = self._resume(stage, parts) or list(losses), []
+        if len(losses) > updates:
+            raise ValueError(f"{self._folder} has had {len(losses)} updates already; for {updates}, start a new folder")
         # A run that was made longer goes on from its place in the longer schedule.
         schedule.last_epoch, adam.param_groups[0]["lr"] = len(losses), rate * schedule.lr_lambdas[0](len(losses))
 
@@ -195,7 +205,10 @@ class Trainer:
             if isinstance(batch, Exception):
                 raise batch
             # The numbers that pick timesteps stay on the host, where coefficients are looked up.
-            yield {name: each if name == "uniform" else to_device_async(each, device) for name, each in batch.items()}
+            batch = {name: each if name == "uniform" else to_device_async(each, device) for name, each in batch.items()}
+            if "images" in batch:
+                batch["clean"] = self._codec.encode(batch.pop("images"))
+            yield batch
 
     def _compiling(self, batches: Iterator[Batch], updates: int) -> Iterator[Batch]:
         """Times the first updates, and compiles the network if `updates` of them would repay that."""

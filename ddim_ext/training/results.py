@@ -14,7 +14,7 @@ from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.io import pixels, reports
 from ddim_ext.io.storage import write_image, write_text
 from ddim_ext.models.checkpoints import read_json
-from ddim_ext.sampler import quiet_pipeline
+from ddim_ext.samplers.unet import quiet_pipeline
 
 REPORT_FILE = "report.json"
 
@@ -41,21 +41,23 @@ def read_report(folder: Path) -> dict[str, Any]:
     return report
 
 
-def sample_sheet(unet: Any, scheduler: Any, precision: str) -> Image.Image:
+def sample_sheet(unet: Any, scheduler: Any, precision: str, autoencoder: Any) -> Image.Image:
     """The same sixteen noises each time, or four if the images are large."""
-    pipe = quiet_pipeline(unet, scheduler, precision)
+    pipe = quiet_pipeline(unet, scheduler, precision, autoencoder)
     count = 16 if pipe.image_shape[1] <= 64 else 4
-    noise = draw_noise(generators_for(0, range(count), "preview"), pipe.image_shape)
+    noise = draw_noise(generators_for(0, range(count), "preview"), pipe.sample_shape)
     labels = pipe.classes.in_turn(range(count)) if pipe.classes else None
     images = pipe(latents=noise, class_labels=labels, output_type="pt").images
     return pixels.square_sheet(pixels.quantize(images.nan_to_num()))
 
 
-def write_preview(folder: Path, name: str, unet: Any, scheduler: Any, precision: str, update: int) -> None:
+def write_preview(
+    folder: Path, name: str, unet: Any, scheduler: Any, precision: str, autoencoder: Any, update: int
+) -> None:
     path = folder / "previews" / f"{name}-{update:07d}.png"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        write_image(path, sample_sheet(unet, scheduler, precision))
+        write_image(path, sample_sheet(unet, scheduler, precision, autoencoder))
 
 
 def loss_curve(losses: Sequence[float]) -> list[tuple[float, float]]:

@@ -1,6 +1,7 @@
 """A student's network and noise schedule, chosen so that stock DDIM samples it exactly."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from diffusers import UNet2DModel
@@ -24,7 +25,7 @@ def plan_students(teacher: GeneralizedDDIMScheduler, options: DistillOptions) ->
     usable = len(teacher)
     if teacher.config.prediction_type == "epsilon" and not taught:
         family = teacher.family
-        usable = family.steps_below(min(_HIGHEST_EPSILON_SIGMA_BAR, family.tuning(bounded_data=True).ceiling))
+        usable = family.steps_below(min(_HIGHEST_EPSILON_SIGMA_BAR, family.tuning(teacher.config.bounded_data).ceiling))
     if taught and (options.start_steps or taught) != taught:
         raise ValueError(f"the teacher is a {taught}-step student, so start_steps must be {taught}")
 
@@ -56,6 +57,6 @@ def trainable_copy(teacher: UNet2DModel) -> UNet2DModel:
     config = {key: value for key, value in teacher.config.items() if not key.startswith("_")}
     student = UNet2DModel.from_config(config | {"dropout": 0.0, "out_channels": channels})
     classes, weights = Classes.of_model(teacher.config), teacher.state_dict()
-    student.register_to_config(**classes.config if classes else {})
+    student.register_to_config(**replace(classes, null_row=None).config if classes else {})  # which it never learns
     student.load_state_dict(weights | {name: weights[name][:channels] for name in ("conv_out.weight", "conv_out.bias")})
     return student

@@ -14,7 +14,7 @@ from ddim_ext.core.plans import Step, sample
 from ddim_ext.io.shards import Shards
 from ddim_ext.models.unets import label_conditions, rows_in_turn
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.sampler import Sampler
+from ddim_ext.samplers.unet import UNetSampler
 from ddim_ext.schedulers.generalized_ddim import GeneralizedDDIMScheduler
 from ddim_ext.training.data import Batch, Draw
 
@@ -25,9 +25,9 @@ _PURPOSE = "teacher path"
 class TeacherPaths:
     """For each of `count` noises, the teacher's states at the student's later timesteps, and its image."""
 
-    def __init__(self, folder: Path, teacher: Sampler, timesteps: Tensor, count: int, processes: Processes) -> None:
+    def __init__(self, folder: Path, teacher: UNetSampler, timesteps: Tensor, count: int, processes: Processes) -> None:
         self._shards, self._count, self._seed = Shards(folder, "states"), count, teacher.seed
-        self._shape, self._num_classes = teacher.pipe.image_shape, teacher.pipe.num_classes
+        self._shape, self._num_classes = teacher.sample_shape, teacher.pipe.num_classes
         self._per_file = max(1, 64 * 32 * 32 // (self._shape[1] * self._shape[2]))
         missing = [first for first in range(0, count, self._per_file) if first // self._per_file not in self._shards]
         processes.wait()

@@ -6,7 +6,7 @@ import torch
 from helpers import read_pngs, tiny_unet
 
 import ddim_ext
-from ddim_ext import GeneralizedDDIMPipeline
+from ddim_ext import CalibratedScheduler, GeneralizedDDIMPipeline
 from ddim_ext.cli import main
 
 
@@ -61,3 +61,18 @@ def test_a_calibration_follows_its_model_and_no_correction_to_it(checkpoint, tmp
         with pytest.raises(ValueError, match="another noise schedule or prediction_type"):
             GeneralizedDDIMPipeline.from_pretrained(new / name)
     assert ddim_ext.sample(str(new / "models" / "mine"), 1, tmp_path / "out", scheduler="ode").num_new == 1
+
+
+def test_the_scheduler_that_was_saved_last_is_the_one_that_loads(folder, conditional_checkpoint, tmp_path):
+    pipe, calibration = (
+        GeneralizedDDIMPipeline.from_pretrained(conditional_checkpoint),
+        CalibratedScheduler.from_pretrained(folder),
+    )
+    for saved in (pipe, calibration, pipe):
+        saved.save_pretrained(tmp_path)
+        assert isinstance(GeneralizedDDIMPipeline.from_pretrained(tmp_path).scheduler, CalibratedScheduler) == (
+            saved is calibration
+        )
+    assert CalibratedScheduler.from_pretrained(tmp_path).step_counts == [2, 3]
+    with pytest.raises(ValueError, match="another noise schedule"):
+        CalibratedScheduler.from_config(calibration.config, prediction_type="sample").set_timesteps(2)

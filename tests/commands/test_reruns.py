@@ -130,7 +130,7 @@ def test_a_finished_run_goes_on_to_more_updates(checkpoint, image_folder, tmp_pa
     result = ddim_ext.train(image_folder, 4, checkpoint, **SHORT, learning_rate=0.01, output_dir=tmp_path)
     assert [rate for rate, _ in seen] == pytest.approx([0.005, 0.0025]) and result.figures[0]["updates"] == 4
     assert (seen[0][1] - finished).abs().max() < 0.002 and not weights(tmp_path)["conv_in.weight"].equal(finished)
-    with pytest.raises(ValueError, match="updates is 4 there and 3 here"):
+    with pytest.raises(ValueError, match="has had 4 updates"):
         ddim_ext.train(image_folder, 3, checkpoint, **SHORT, learning_rate=0.01, output_dir=tmp_path)
 
 

@@ -2,6 +2,7 @@ import csv
 
 import pytest
 from helpers import fail_after
+from safetensors.torch import load_file
 
 import ddim_ext
 from ddim_ext.runtime.network import Network
@@ -41,3 +42,19 @@ def test_a_reference_that_does_not_converge_stops_the_job(job, checkpoint, tmp_p
     with pytest.raises(ValueError, match="does not converge"):
         getattr(ddim_ext, job)(checkpoint, **options, output_dir=tmp_path)
     assert not list(tmp_path.glob("results.*")) and not (tmp_path / "unet").exists()
+
+
+def test_each_figure_has_an_error_and_each_row_a_paired_difference(checkpoint, image_folder, dinov2, tmp_path):
+    options = {"reference": image_folder, "batch_size": 4, "output_dir": tmp_path, **dinov2}
+    rows = ddim_ext.sweep(checkpoint, ("ddim", "euler"), (4, 5), 12, baseline="euler", baseline_steps=5, **options).rows
+    assert {row["baseline"] for row in rows} == {"euler, 5 calls"}
+    for name in ("error", "fid", "kid"):
+        assert all(row[f"{name}_difference"] == pytest.approx(row[name] - rows[-1][name]) for row in rows)
+        assert rows[-1][f"{name}_difference_standard_error"] == 0 < rows[-2][f"{name}_difference_standard_error"]
+    assert all(value > 0 for key, value in rows[0].items() if key.endswith("standard_error"))
+    errors = [load_file(path)["errors"] for path in (tmp_path / "cells").iterdir()]
+    own, base = (next(each for each in errors if each.mean().item() == row["error"]) for row in (rows[0], rows[-1]))
+    assert rows[0]["error_difference_standard_error"] == pytest.approx((own - base).std().item() / 12**0.5)
+    assert (
+        (tmp_path / "results.tex").read_text().count(r"$\pm$") == (tmp_path / "results.md").read_text().count("±") == 32
+    )

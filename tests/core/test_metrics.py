@@ -29,8 +29,9 @@ def test_fids_standard_error_is_its_spread(count, lowest, highest):
     scales = torch.arange(1, 129, dtype=torch.float64).rsqrt()
     reference = moments(torch.randn(1000, 128) * scales)
     draws = 0.9 * torch.randn(200, count, 128) * scales + 0.05
-    values, spreads = torch.tensor([metrics.frechet_distance(*moments(a), *reference, a) for a in draws]).T
-    assert lowest < spreads.mean() / count**0.5 / values.std() < highest
+    found = (metrics.frechet_distance(*moments(a), *reference, a) for a in draws)
+    values, errors = torch.tensor([(value, metrics.standard_error(influences)) for value, influences in found]).T
+    assert lowest < errors.mean() / values.std() < highest
 
 
 def test_kids_standard_error_is_its_spread():

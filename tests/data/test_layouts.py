@@ -126,7 +126,49 @@ DIFFERENCES = {
     ),
     "what is not held out is for training": (pictures("cat/1.png", "dog/1.png", "test/1.png"), CAT_AND_DOG, [3]),
     "a folder may only wrap the splits": (pictures("test_run/train/1.png", "test_run/test/1.png"), [1], [2]),
-    "a class may have subfolders": (pictures("cat/young/1.png", "dog/1.png"), CAT_AND_DOG, None),
+    "a class may have subfolders": (
+        pictures("cat/young/1.png", "dog/1.png", "cat/1.png"),
+        CAT_AND_DOG | {3: "cat"},
+        None,
+    ),
+    "or lie at any depth": (pictures("pets/cat/1.png", "dog/1.png"), CAT_AND_DOG, None),
+    "words may run together": (pictures("traindata/1.png", "testimages/1.png"), [1], [2]),
+    "a zip may have backslashes": (
+        {"a.zip": pictures("train\\cat\\1.png", "train\\dog\\1.png", "test\\cat\\1.png")},
+        CAT_AND_DOG,
+        [3],
+    ),
+    "WebDataset's classes are files": (
+        {"0.tar": {"a.png": 1, "a.cls": "4"}, "1.tar": {"b.png": 2, "b.cls": "2\n"}},
+        {1: "4", 2: "2"},
+        None,
+    ),
+    "a preview is not the data": ({"x.npy": stack(1, 2), "preview.png": 9}, [1, 2], None),
+    "nor is a table of names": (
+        {"a.parquet": datasets.Dataset.from_dict({"name": PETS}), "b.parquet": table([1]), "c.png": 9},
+        [1],
+        None,
+    ),
+    "an array may be one picture": (
+        {f"{name}/0.npy": stack(number)[0].T for number, name in CAT_AND_DOG.items()},
+        CAT_AND_DOG,
+        None,
+    ),
+    "a table's column can hold a row out": (
+        {"a.parquet": table([1, 2]).add_column("split", ["test", "train"])},
+        [2],
+        [1],
+    ),
+    "metadata may leave folders out": (
+        pictures("x/a.png", "y/b.png") | {"metadata.csv": "filename,class\na.png,cat\nb.png,dog"},
+        CAT_AND_DOG,
+        None,
+    ),
+    "or be about something else": (
+        pictures("cat/1.png", "dog/1.png") | {"metadata.csv": "id,age\n1,2"},
+        CAT_AND_DOG,
+        None,
+    ),
     "it fails on class folders in zips of splits": (
         {"train.zip": {"cat/1.png": 1, "dog/1.png": 2}, "test.zip": {"cat/1.png": 3}},
         CAT_AND_DOG,
@@ -138,7 +180,7 @@ DIFFERENCES = {
         [3],
     ),
     "an archive beside its contents counts once": (
-        {"archive.zip": pictures("cat/1.png", "dog/1.png")} | pictures("cat/1.png", "dog/1.png"),
+        {"archive.zip": {"x/deleted.png": 9, "x/cat/1.png": 1, "x/dog/1.png": 2}} | pictures("cat/1.png", "dog/1.png"),
         CAT_AND_DOG,
         None,
     ),
@@ -194,6 +236,7 @@ def test_a_saved_data_set_and_a_cards_other_config(tmp_path):
     splits.save_to_disk(tmp_path / "saved")
     datasets.load_from_disk(tmp_path / "saved").map(lambda row: row)  # which leaves its cache files there
     assert read(tmp_path / "saved", labelled=True) == read(tmp_path / "saved" / "train", labelled=True) == CAT_AND_DOG
+    assert read(tmp_path) == [1, 2]
     assert read(tmp_path / "saved", split="holdout") == [3]
     root = write(tmp_path / "configs", LIKE_DATASETS["configs in a card"])
     assert read(root, dataset_config_name="large") == [3]
@@ -205,10 +248,12 @@ def test_a_saved_data_set_and_a_cards_other_config(tmp_path):
     ("files", "options", "cause"),
     [
         ({}, {}, "holds no images"),
+        (pictures("a.png"), {"dataset_config_name": "x"}, "no config"),
+        (pictures("train/1.png", "train/2.png", "train/3.png", "docs/1.png", "plots/1.png"), {}, "train or all"),
         ({"train.parquet": "cut short"}, {}, "damaged"),
         ({"a.zip": {}, "b.tar.gz": "cut short"}, {}, r"b\.tar\.gz is damaged"),
         ({"a.npy": np.zeros((5, 784))}, {}, "no array has the shape"),
-        ({"a.npy": np.array([{}])}, {}, "Python objects"),
+        ({"a.npy": np.array([{}])}, {}, "no array has the shape"),
         ({"a.npz": {"images": stack(1), "masks": stack(2)}}, {}, "image_column"),
         ({"a.parquet": table([1])}, {"image_column": "x"}, "no image column 'x'"),
         (pictures("test/1.png", "val/1.png"), {}, "choose one of test, validation"),
@@ -220,7 +265,7 @@ def test_a_saved_data_set_and_a_cards_other_config(tmp_path):
         (pictures("a.png") | {"metadata.csv": "file_name,label\na.png,é".encode("cp1252")}, {}, "not UTF-8"),
         (pictures("a.png") | {"metadata.csv": "file_name,label\na.png,"}, {"labelled": True}, "a.png.*needs a name"),
         (pictures("a.png") | {"metadata.csv": "file_name,label\na.png,x\na.png,y"}, {"labelled": True}, "several"),
-        (pictures("x/a.png") | {"metadata.csv": "path,label\nx/a.png,y"}, {"labelled": True}, "file_name column"),
+        (pictures("a.png") | {"metadata.csv": "path,label\na.png,y"}, {"labelled": True}, "file_name column"),
         ({"a.parquet": table([1], [-1], PETS)}, {"labelled": True}, "holds '-1'"),
     ],
 )
@@ -267,6 +312,9 @@ def test_splits_made_of_links_are_whole(tmp_path):
         (tmp_path / split).mkdir()
         (tmp_path / split / name).symlink_to(tmp_path / "every" / name)
     assert (read(tmp_path), read(tmp_path, split="test")) == ([1], [2])
+    for split, name in (("train", "cat"), ("test", "dog")):
+        (tmp_path / split).rename(tmp_path / name)
+    assert read(tmp_path, labelled=True) == CAT_AND_DOG
 
 
 @pytest.mark.parametrize("name", ["rows.parquet", "rows.zip"])

@@ -100,4 +100,4 @@ def test_a_converted_ncsnpp_file_loads(tmp_path):
 
 
 def test_another_kind_of_pipeline_is_called_by_its_name():
-    assert "is a DiTPipeline with no unet" in error_of("sample", zoo.FOLDER / "dit")
+    assert "is a DiTPipeline" in error_of("interpolate", zoo.FOLDER / "dit", 1, 2)

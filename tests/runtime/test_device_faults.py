@@ -16,6 +16,7 @@ from ddim_ext.commands import sample as sample_command
 from ddim_ext.core.tensors import to_device_async
 from ddim_ext.evaluation import checkup
 from ddim_ext.runtime import graphs
+from ddim_ext.runtime.fast_path import FastPath
 from ddim_ext.runtime.network import Network
 
 
@@ -140,7 +141,7 @@ for choice in (None, "tf32", "none"):
 
 @pytest.mark.parametrize("message", ["MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory"])
 def test_any_devices_full_memory_halves_the_batch(checkpoint, tmp_path, monkeypatch, message):
-    with_room_for(2, monkeypatch, Network, "_forward", 1, RuntimeError(message))
+    with_room_for(2, monkeypatch, FastPath, "_forward", 1, RuntimeError(message))
     ddim_ext.sample(checkpoint, 5, tmp_path, num_inference_steps=1)
     assert len(read_pngs(tmp_path)) == 5
 

@@ -17,6 +17,7 @@ from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, Probabil
 from ddim_ext.evaluation.features import Dinov2
 from ddim_ext.runtime import compiling, devices, graphs
 from ddim_ext.runtime import network as runtime
+from ddim_ext.runtime.fast_path import FastPath
 from ddim_ext.training import loop
 from ddim_ext.training.denoising import Denoising
 from ddim_ext.training.halving import Halving
@@ -137,7 +138,7 @@ def test_no_training_loss_reads_from_the_device(name):
 def test_compiled_training_gives_the_plain_weights(job, checkpoint, image_folder, tmp_path, request):
     expected = trained_weights(job, checkpoint, image_folder, tmp_path / "plain", device="cpu")
     compiles = request.getfixturevalue("compiles")
-    request.getfixturevalue("monkeypatch").setattr(runtime.Network, "_repays_compiling", lambda _: False)
+    request.getfixturevalue("monkeypatch").setattr(FastPath, "_repays_compiling", lambda _: False)
     found = trained_weights(job, checkpoint, image_folder, tmp_path / "compiled", device="cpu")
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     assert len(compiles) == 1
@@ -186,10 +187,10 @@ def test_the_default_batch_follows_the_devices_memory(monkeypatch):
 def test_sampling_shrinks_its_batch_when_memory_runs_out(checkpoint, tmp_path, monkeypatch):
     options = {"num_images": 5, "num_inference_steps": 3, "precision": "fp32", "eta": 0.5}
     ddim_ext.sample(checkpoint, **options, output_dir=tmp_path / "roomy")
-    with_room_for(1, monkeypatch, runtime.Network, "_forward", 1)
+    with_room_for(1, monkeypatch, FastPath, "_forward", 1)
     ddim_ext.sample(checkpoint, **options, output_dir=tmp_path / "tight")
     assert abs(read_pngs(tmp_path / "tight") - read_pngs(tmp_path / "roomy")).max() <= 1
-    with_room_for(0, monkeypatch, runtime.Network, "_forward", 1)
+    with_room_for(0, monkeypatch, FastPath, "_forward", 1)
     with pytest.raises(MemoryError, match="one image does not fit"):
         ddim_ext.sample(checkpoint, **options, output_dir=tmp_path / "full")
 
@@ -218,7 +219,7 @@ def test_the_shape_with_most_of_the_work_is_the_one_compiled(monkeypatch):
     network = runtime.Network(tiny_unet())
     for size in [1, 1, 1, 1, 8, 8] * 3:  # as a teacher's lead-in and its two steps
         network(torch.randn(size, 3, 8, 8), torch.tensor(5))
-    assert network._compiled_shape[0] == 8
+    assert network.path.compiled_shape[0] == 8
 
 
 def test_graphs_are_freed_when_memory_runs_out(recorded, monkeypatch):
@@ -226,7 +227,7 @@ def test_graphs_are_freed_when_memory_runs_out(recorded, monkeypatch):
     for seed in range(4):
         run(pipe, seed)
     graph = weakref.ref(recorded.pop())
-    with_room_for(2, monkeypatch, runtime.Network, "_forward", 1)
+    with_room_for(2, monkeypatch, FastPath, "_forward", 1)
     with pytest.raises(torch.OutOfMemoryError):
         run(pipe, 0, size=3)
     assert graph() is None

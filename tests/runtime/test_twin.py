@@ -99,6 +99,14 @@ def test_a_patched_class_is_noticed(owner, monkeypatch):
 
 
 @torch.no_grad()
+def test_a_patched_function_is_noticed(monkeypatch):
+    pipe, inputs = GeneralizedDDIMPipeline(tiny_unet(), DDIMScheduler()), (torch.randn(1, 3, 8, 8), torch.tensor(5))
+    interpolate, _ = nn.functional.interpolate, pipe.network
+    monkeypatch.setattr(nn.functional, "interpolate", lambda *given, **named: interpolate(*given, **named).flip(-1))
+    torch.testing.assert_close(pipe.network(*inputs), pipe.unet(*inputs).sample)
+
+
+@torch.no_grad()
 def test_an_edit_by_a_callback_holds_from_the_next_step():
     def flip(pipe, *_):
         pipe.unet.conv_out.weight.data.neg_()

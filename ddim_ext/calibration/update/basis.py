@@ -34,8 +34,8 @@ def as_planes(samples: Tensor) -> Tensor:
     """With shape (batch, channels, positions)."""
     channels = channels_and_sides(samples.shape[1:])[0]
     if has_channels_last(samples.shape[1:]):
-        return samples.reshape(len(samples), -1, channels).mT
-    return samples.reshape(len(samples), channels, -1)
+        return samples.reshape(samples.shape[0], -1, channels).mT
+    return samples.reshape(samples.shape[0], channels, -1)
 
 
 @dataclass
@@ -114,7 +114,7 @@ class Basis:
 
     def samples(self, planes: Tensor) -> Tensor:
         mixed = planes.mT @ self.colours if has_channels_last(self.shape) else self.colours.T @ planes
-        return mixed.reshape(len(planes), *self.shape)
+        return mixed.reshape(planes.shape[0], *self.shape)
 
     def local_means(self, planes: Tensor) -> Tensor:
         """Of planes with shape (batch, scale, any, positions), each over its scale's window."""

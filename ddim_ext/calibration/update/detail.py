@@ -35,7 +35,7 @@ class Detail:
         """The change, as planes."""
         parts = self.parts(terms, basis)
         context = self.context(parts, basis)
-        gains = self.weights.flatten(0, 2).to(context.dtype).expand(len(context), -1, -1) @ context
+        gains = self.weights.flatten(0, 2).to(context.dtype).expand(context.shape[0], -1, -1) @ context
         return gains.view_as(parts).mul_(parts).sum((1, 2))
 
     @property

@@ -25,7 +25,7 @@ class Layout:
     reach: Tensor | None = None
 
     def __call__(self, coefficients: Tensor, estimate: Tensor) -> Tensor:
-        change = self.offset.expand(len(estimate), -1)
+        change = self.offset.expand(estimate.shape[0], -1)
         if self.mixing is not None:
             change = change + self.features(estimate) @ self.mixing.to(change.dtype)
         return _added(coefficients, self.places, change)

@@ -1,59 +1,103 @@
-"""A pipeline set up from a job's options, which makes any image of a seed by its index."""
+"""A model set up from a job's options, which makes any image of a seed by its index."""
 
 import copy
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from ddim_ext.calibration.binding import require_bound
 from ddim_ext.calibration.scheduler import CalibratedScheduler
 from ddim_ext.core.metrics import require_converged
-from ddim_ext.core.noise import draw_noise, generators_for
+from ddim_ext.core.noise import generators_for
 from ddim_ext.core.solvers import LAST_KNEE
 from ddim_ext.io.storage import Stored, cached_tensors
 from ddim_ext.models.checkpoints import Checkpoint
+from ddim_ext.models.classes import Classes
 from ddim_ext.models.identity import model_identity
-from ddim_ext.options import RuntimeOptions, SamplerOptions
-from ddim_ext.pipeline import GeneralizedDDIMPipeline
+from ddim_ext.options import PromptOptions, RuntimeOptions, SamplerOptions
+from ddim_ext.runtime.any_network import AnyNetwork
 from ddim_ext.runtime.devices import default_batch_size, in_fitting_batches
+from ddim_ext.runtime.network import Network
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.schedulers.base import BaseScheduler
-from ddim_ext.schedulers.config import is_a_students
-from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 from ddim_ext.schedulers.steps import call_count, step_count
-from ddim_ext.specs import checkpoint_named, model_config_of, named_scheduler, saved_scheduler, scheduler_in
+from ddim_ext.specs import default_solver, model_config_of, named_scheduler, saved_scheduler, scheduler_in
 
 Result = TypeVar("Result")
+Own = TypeVar("Own", bound="Sampler")
 
 CONVERGED_STEPS = 100
 _CHECK_FILE = "converged-check.safetensors"
 _CHECKED_IMAGES = 4
-_UNRECORDED = {"bounded_data", "network"}  # the solver's settings and the model's identity stand for these
+# The solver's settings, the model's identity and the job's own guidance stand for these.
+_UNRECORDED = {"bounded_data", "network", "guidance_scale"}
 
 
-class Sampler:
-    def __init__(self, model: str, options: RuntimeOptions, device: torch.device) -> None:
+class Sampler(ABC):
+    pipe: Any
+    classes: Classes | None = None
+    image_shape: tuple[int, int, int]
+    passes_per_call = 1
+
+    def __init__(self, checkpoint: Checkpoint, options: RuntimeOptions, device: torch.device) -> None:
+        self.checkpoint, self.device, self.seed = checkpoint, device, options.seed
+        self.model_config, self.precision = model_config_of(checkpoint), options.precision
         sampling = options if isinstance(options, SamplerOptions) else SamplerOptions()
-        self.checkpoint, named = Checkpoint(model), checkpoint_named(sampling.scheduler)
-        if named and named.has_weights and is_a_students(named.scheduler_config()):
-            self.checkpoint = named  # a student's scheduler is nothing without its weights
-        self.model_config, self.seed = model_config_of(self.checkpoint), options.seed
         if sampling is options:
             scheduler = self.scheduler_named(sampling.scheduler, sampling.eta)
         elif isinstance(scheduler := saved_scheduler(self.model_config), CalibratedScheduler):
             scheduler = self.scheduler_named("ode")  # the job chooses its own, and the calibration may be stale
         self.steps = step_count(scheduler, sampling.num_inference_steps)
-
-        unet = self.checkpoint.weights_source.load_unet()
-        self.pipe = quiet_pipeline(unet, scheduler, options.precision).to(device)
-        self.classes, asked = self.pipe.classes, sampling.class_label
-        self.class_label: Any = self.classes.number_of(str(asked)) if self.classes and asked is not None else asked
-        self.pipe.checked_labels(self.labels([0]), 1)
-        self.batch_size = options.batch_size or default_batch_size(device, self.pipe.image_shape)
+        self.class_label: Any = sampling.class_label
+        self.asked = PromptOptions(**{key: each for key, each in vars(options).items() if key in vars(PromptOptions())})
+        if self.asked.guidance_scale is None:
+            self.asked.guidance_scale = scheduler.config.get("guidance_scale")
+        self._load(scheduler)
+        self.batch_size = options.batch_size or default_batch_size(device, self.image_shape, self.passes_per_call)
         self.use(scheduler, self.steps)
+
+    @abstractmethod
+    def _load(self, scheduler: Any) -> None:
+        """Set `pipe`, `image_shape` and the other attributes that the class declares."""
+
+    @property
+    @abstractmethod
+    def network(self) -> Network | AnyNetwork: ...
+
+    @abstractmethod
+    def _condition_settings(self) -> dict[str, Any]:
+        """The guidance and prompts that decide the images."""
+
+    @abstractmethod
+    def _make(self, indices: Sequence[int], generators: list[torch.Generator]) -> Tensor: ...
+
+    @abstractmethod
+    def edited(
+        self,
+        indices: Sequence[int],
+        images: Tensor,
+        mask: Tensor | None,
+        strength: float,
+        labels: list[int] | None,
+        source: Any,
+    ) -> Tensor:
+        """These pictures, edited with the noises and prompts of `indices`, or inverted under `source`."""
+
+    @abstractmethod
+    def calibrate(self, counts: list[int], budget: int, answers: Path) -> CalibratedScheduler: ...
+
+    @abstractmethod
+    def _use_precision(self, precision: str) -> None:
+        """Give this sampler a pipeline of its own, on the same weights."""
+
+    def _needs_clipping(self, scheduler: BaseScheduler, steps: int) -> bool:
+        return False
 
     def scheduler_named(self, spec: str | None, eta: float | None = None) -> Any:
         if eta is not None:
@@ -65,24 +109,28 @@ class Sampler:
     def use(self, scheduler: Any, steps: int) -> None:
         self.pipe.scheduler, self.steps = scheduler, step_count(scheduler, steps)
         self.calls = call_count(scheduler, self.steps)
-        self.pipe.checked_network()
+        if isinstance(scheduler, CalibratedScheduler):
+            require_bound(scheduler.config, self.network.model)
 
-    def variant(self, unet: Any, scheduler: Any, steps: int, precision: str | None = None) -> "Sampler":
-        """A sampler of the same noises and labels, with another network or scheduler."""
+    def variant(self: Own, scheduler: Any, steps: int, precision: str | None = None) -> Own:
+        """A sampler of the same noises and conditions, with another scheduler."""
         other = copy.copy(self)
-        other.pipe = quiet_pipeline(unet, scheduler, precision or self.pipe.precision)
+        other.pipe = copy.copy(self.pipe)
+        if precision is not None:
+            other._use_precision(precision)
         other.use(scheduler, steps)
         return other
 
     def model_settings(self) -> dict[str, Any]:
         """What decides the images, apart from the scheduler."""
-        precision = str(self.pipe.network.dtype).removeprefix("torch.")
-        return self.identity | {"shape": self.pipe.image_shape, "seed": self.seed, "precision": precision}
+        precision = str(self.network.dtype).removeprefix("torch.")
+        own = {"shape": self.image_shape, "seed": self.seed, "precision": precision}
+        return self.identity | own | self._condition_settings()
 
-    @property
+    @cached_property
     def identity(self) -> dict[str, Any]:
-        schedule = saved_scheduler(self.model_config).model_options
-        return self.pipe.network.fact("identity", lambda: model_identity(self.pipe.unet, schedule))
+        others = {name: each for name, each in self.pipe.components.items() if name not in ("unet", "transformer")}
+        return model_identity(self.network.model, saved_scheduler(self.model_config).model_options, **others)
 
     def sampler_settings(self) -> dict[str, Any]:
         scheduler = self.pipe.scheduler
@@ -110,7 +158,7 @@ class Sampler:
             settings["solver_knee"] = tuning.knee
         if config.get("timestep_spacing") == "auto" and tuning.ceiling < family.noise_sigma_bar:
             settings["highest_sigma"] = tuning.ceiling
-        if self.pipe.needs_clipping(scheduler.make_plan(steps)):
+        if self._needs_clipping(scheduler, steps):
             settings["clipping"] = True
         return settings
 
@@ -124,33 +172,26 @@ class Sampler:
         self, indices: Sequence[int], work: Callable[[Sequence[int]], Result], calls: int
     ) -> Iterator[tuple[Sequence[int], Result]]:
         """Apply `work`, which calls the network `calls` times, to each batch. The batch halves when memory runs out."""
-        self.pipe.network.expect(len(indices) * calls)
+        self.network.expect(len(indices) * calls * self.passes_per_call)
         return in_fitting_batches(indices, work, self)
-
-    def noise(self, indices: Sequence[int], purpose: str = "sample") -> Tensor:
-        return draw_noise(generators_for(self.seed, indices, purpose), self.pipe.image_shape)
 
     def images(self, indices: Sequence[int], purpose: str = "sample") -> Iterator[tuple[Sequence[int], Tensor]]:
         """Batches of images in [0, 1], each with its indices."""
-
-        def make(batch: Sequence[int]) -> Tensor:
-            generators = generators_for(self.seed, batch, purpose)
-            noise = draw_noise(generators, self.pipe.image_shape)
-            return self.pipe(None, self.steps, generators, noise, self.labels(batch), "pt").images
-
-        return self.in_batches(indices, make, self.calls)
+        return self.in_batches(
+            indices, lambda batch: self._make(batch, generators_for(self.seed, batch, purpose)), self.calls
+        )
 
     def accurate_solver(self, steps: int) -> tuple[BaseScheduler, int]:
         """The default ODE solver and its step count. A student follows no ODE, so its own steps stand in."""
         saved = saved_scheduler(self.model_config)
         if saved.distilled_steps:
             return saved, saved.distilled_steps
-        ode = ProbabilityFlowScheduler.default_for(self.model_config, bounded_data=True)
+        ode = default_solver(self.model_config)
         return ode, min(steps, ode.most_tuned_steps)
 
     def gathered(self, processes: Processes, count: int, purpose: str = "sample") -> Tensor:
         """The first `count` images, made by all the processes together."""
-        images, share = torch.zeros(count, *self.pipe.image_shape), processes.share(range(count))
+        images, share = torch.zeros(count, *self.image_shape), processes.share(range(count))
         for indices, batch in processes.counted(f"{self.calls} calls", self.images(share, purpose), len(share), False):
             images[list(indices)] = batch.cpu()
         return processes.total(images)
@@ -164,7 +205,7 @@ class Sampler:
 
         def solved(name: str, steps: int, count: int) -> Tensor:
             def solve() -> Stored:
-                accurate = self.variant(self.pipe.unet, solver, steps, precision="fp32")
+                accurate = self.variant(solver, steps, precision="fp32")
                 return {"images": accurate.gathered(processes, count, purpose)}, {}
 
             return cached_tensors(folder / name, processes, solve)[0]["images"]
@@ -183,11 +224,3 @@ class Sampler:
                     f"this model does not give the converged images in {folder}; start a new folder"
                 ) from error
         return images
-
-
-def quiet_pipeline(unet: Any, scheduler: Any, precision: str) -> GeneralizedDDIMPipeline:
-    """For weights that stay as they are, so that no batch waits for the device to check them."""
-    pipe = GeneralizedDDIMPipeline(unet, scheduler)
-    pipe.precision, pipe._weights_may_change = precision, False
-    pipe.set_progress_bar_config(disable=True)
-    return pipe

@@ -1,0 +1,1 @@
+"""A model set up from a job's options: `opening.open_sampler` chooses the kind."""

@@ -8,7 +8,7 @@ from diffusers.utils import make_image_grid
 
 from ddim_ext import GeneralizedDDIMScheduler
 
-STRENGTH = 0.15  # of each step's push, as a share of the noise that is left
+STRENGTH = 0.05  # of each step's push, as a share of the noise that is left
 
 pipe = DDPMPipeline.from_pretrained(sys.argv[1] if len(sys.argv) > 1 else "google/ddpm-cifar10-32")
 unet, scheduler = pipe.unet.requires_grad_(False), GeneralizedDDIMScheduler.from_config(pipe.scheduler.config, eta=1)

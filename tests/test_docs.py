@@ -9,7 +9,7 @@ from helpers import ROOT, flags
 from ddim_ext.cli import main
 
 # A page may use the samples that the first one makes.
-PAGES = ["samplers.md", "calibration.md", "evaluation.md", "training.md"]
+PAGES = ["samplers", "calibration", "editing", "pipelines", "export", "evaluation", "training"]
 
 
 @pytest.fixture(scope="module")
@@ -19,11 +19,12 @@ def workspace(tmp_path_factory):
 
 def snippets(page, language, checkpoint, image_folder):
     text = (ROOT / page).read_text(encoding="utf-8").replace("google/ddpm-cifar10-32", checkpoint)
+    text = text.replace("benchmarks/zoo/", f"{ROOT}/benchmarks/zoo/")
     text = re.sub(r"uoft-cs/cifar10|zalando-datasets/fashion_mnist", image_folder, text)
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/samplers.md", "docs/calibration.md", "docs/families.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in ("samplers", "calibration", "guidance", "editing", "families"))])
 def test_python_snippets(page, checkpoint, image_folder, workspace, monkeypatch):
     monkeypatch.chdir(workspace)
     names = {}
@@ -41,7 +42,7 @@ def test_commands(checkpoint, image_folder, dinov2, workspace, monkeypatch):
         "distill": flags(steps_per_stage=1, train_batch_size=2, num_eval_images=1),
     }
     for page in PAGES:
-        for line in "".join(snippets(f"docs/{page}", "sh", checkpoint, image_folder)).splitlines():
+        for line in "".join(snippets(f"docs/{page}.md", "sh", checkpoint, image_folder)).splitlines():
             _, *arguments = shlex.split(line.replace("accelerate launch distill.py", "ddim-ext distill"))
             main([*arguments, *shortened.get(arguments[0], [])])
             if "--output_dir" in arguments:

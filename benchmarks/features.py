@@ -48,6 +48,7 @@ def time_networks() -> list[float]:
     import torch
 
     from ddim_ext.evaluation.features import Extractor
+    from ddim_ext.runtime.fast_path import FastPath
     from ddim_ext.runtime.network import Network
     from ddim_ext.training.loop import Trainer
 
@@ -66,7 +67,7 @@ def time_networks() -> list[float]:
 
         return call
 
-    for owner, name in [(Network, "__call__"), (Network, "replay"), (Extractor, "__call__"), (Trainer, "_accumulate")]:
+    for owner, name in [(Network, "__call__"), (FastPath, "replay"), (Extractor, "__call__"), (Trainer, "_accumulate")]:
         setattr(owner, name, timed(getattr(owner, name)))
     return spent
 

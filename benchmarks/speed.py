@@ -3,6 +3,7 @@
 python benchmarks/speed.py google/ddpm-cifar10-32
 """
 
+import statistics
 import subprocess
 import sys
 import time
@@ -17,18 +18,41 @@ from ddim_ext import GeneralizedDDIMPipeline, GeneralizedDDIMScheduler, Probabil
 from ddim_ext.io.reports import markdown_table
 from ddim_ext.runtime.devices import pick_device
 
+_WARM_UPS = 3
 
-def side_by_side(what: str, stock: Callable, ours: Callable, repeats: int, units: int = 1) -> dict:
-    """The two take turns, so that a slow spell hits both. Each keeps its best time."""
-    best = [float("inf")] * 2
-    for _ in range(repeats):
-        for side, work in enumerate((stock, ours)):
+
+def in_turns(works: dict[str, Callable], repeats: int, units: int = 1) -> dict[str, float]:
+    """Each one's median milliseconds for a unit. They take turns, so that a slow spell hits all."""
+    times = {name: [] for name in works}
+    for _ in range(_WARM_UPS + repeats):
+        for name, work in works.items():
             started = time.perf_counter()
             work()
-            if torch.cuda.is_available():
+            if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            best[side] = min(best[side], 1000 * (time.perf_counter() - started) / units)
-    return {"what": what, "stock, ms": best[0], "ours, ms": best[1], "times faster": best[0] / best[1]}
+            times[name].append(1000 * (time.perf_counter() - started) / units)
+    return {name: statistics.median(each[_WARM_UPS:]) for name, each in times.items()}
+
+
+def side_by_side(what: str, stock: Callable, ours: Callable, repeats: int, units: int = 1) -> dict:
+    stock, ours = in_turns({"stock": stock, "ours": ours}, repeats, units).values()
+    return {"what": what, "stock, ms": stock, "ours, ms": ours, "times faster": stock / ours}
+
+
+def pipelines(model: str, device: torch.device, compiles: bool) -> dict:
+    load = partial(GeneralizedDDIMPipeline.from_pretrained, model)
+    pipes = {"stock, float32": DDIMPipeline.from_pretrained(model), "ours": load()}
+    if compiles:
+        pipes["stock, half, compiled"] = DDIMPipeline.from_pretrained(model, dtype=torch.float16)
+        pipes["ours, compiled"] = load()
+    for pipe in pipes.values():
+        pipe.to(device).set_progress_bar_config(disable=True)
+    if compiles:
+        pipes["stock, half, compiled"].unet.to(memory_format=torch.channels_last).compile(
+            mode="reduce-overhead", dynamic=False
+        )
+        pipes["ours, compiled"].network.expect(10**12)  # as a long job does
+    return pipes
 
 
 def step_through(scheduler, sample):
@@ -46,22 +70,30 @@ def main(
     num_inference_steps: int = 5,
     repeats: int = 3,
     device: str | None = None,
+    compiles: bool = False,
+    overheads: bool = True,
 ) -> None:
-    where = pick_device(device)
-    stock, ours = (
-        DDIMPipeline.from_pretrained(model).to(where),
-        GeneralizedDDIMPipeline.from_pretrained(model).to(where),
-    )
-    for pipe in (stock, ours):
-        pipe.set_progress_bar_config(disable=True)
+    """Time each image's network call in a pipeline, and then the `overheads`: a scheduler's step, and starting."""
+    where, rows = pick_device(device), []
+    for size in batch_sizes:
+        pipes = pipelines(model, where, compiles)
+        keywords = {"batch_size": size, "num_inference_steps": num_inference_steps, "output_type": "np"}
+        times = in_turns(
+            {name: partial(pipe, **keywords) for name, pipe in pipes.items()}, repeats, size * num_inference_steps
+        )
+        rows += [
+            {"batch": size, "pipeline": name, "ms": each, "times faster": times["stock, float32"] / each}
+            for name, each in times.items()
+        ]
+    print(markdown_table(rows))
+    if overheads:
+        print(markdown_table(overhead_rows(pipes["stock, float32"], pipes["ours"], batch_sizes, repeats)))
+
+
+def overhead_rows(stock, ours, batch_sizes, repeats):
     rows = []
     for size in batch_sizes:
-        calls = [partial(pipe, batch_size=size, num_inference_steps=num_inference_steps) for pipe in (stock, ours)]
-        rows.append(
-            side_by_side(f"pipeline, per image and call, batch {size}", *calls, repeats, size * num_inference_steps)
-        )
-    for size in batch_sizes:
-        sample = torch.randn(size, *ours.image_shape, device=where)
+        sample = torch.randn(size, *ours.image_shape, device=ours.device)
         for our_class in (GeneralizedDDIMScheduler, ProbabilityFlowScheduler):
             pair = [each.from_config(stock.scheduler.config) for each in (DDIMScheduler, our_class)]
             for scheduler in pair:
@@ -69,8 +101,8 @@ def main(
             steps = [partial(step_through, scheduler, sample) for scheduler in pair]
             rows.append(side_by_side(f"{our_class.__name__}.step, batch {size}", *steps, 10 * repeats, 50))
     starts = partial(python, "-c", "from diffusers import DDIMPipeline"), partial(python, "-m", "ddim_ext", "--help")
-    rows.append(side_by_side("ddim-ext --help, against importing DDIMPipeline", *starts, 2))
-    print(markdown_table(rows))
+    rows.append(side_by_side("ddim-ext --help, against importing DDIMPipeline", *starts, 1))
+    return rows
 
 
 if __name__ == "__main__":

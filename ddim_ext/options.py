@@ -74,8 +74,8 @@ class RuntimeOptions(Options):
     """With an image's index, this alone decides its noise."""
     batch_size: int | None = None
     """Images in each network call. By default it fits the device and the image size."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """auto is half precision where the hardware has it natively; fp32 is exact."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = "auto"
+    """auto is the fastest that stays close to fp32, which is exact. A folder is finished in the one that began it."""
     device: str | None = None
     """By default CUDA, then MPS, then the CPU."""
 

@@ -53,8 +53,8 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     """Samples, edits, inverts and interpolates with a `UNet2DModel`, which it never modifies.
 
     Attributes:
-        precision: `auto` runs the network in half precision where the hardware has it natively.
-            `fp32` is exact; `bf16` and `fp16` force a choice. The sampler's state is float32 in all.
+        precision: `auto` runs the network in the fastest one that stays close to `fp32`, which is exact.
+            `bf16`, `fp16` and `int8` force a choice. The sampler's state is float32 in all.
         guidance_scale: for calls that give none. By default it is a calibration's own, or else 1, which is no guidance.
         null_class: the class that stands for none, in a model that does not record one.
     """

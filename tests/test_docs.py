@@ -24,7 +24,10 @@ def snippets(page, language, checkpoint, image_folder):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in ("samplers", "calibration", "guidance", "editing", "families"))])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("samplers", "calibration", "guidance", "editing", "families"))],
+)
 def test_python_snippets(page, checkpoint, image_folder, workspace, monkeypatch):
     monkeypatch.chdir(workspace)
     names = {}

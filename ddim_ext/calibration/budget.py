@@ -82,8 +82,9 @@ class Calibration:
         return Paths.solve(self._probe, self._path_plan, noise, indices)
 
     def _fitter(self, paths: Paths, fitted: int) -> Fitter:
-        # A bfloat16 network's outputs are rounded already, and a score network never runs in it.
-        rounding = 0 if self._host.dtype == torch.bfloat16 or isinstance(self._family, Score) else _HALF_PRECISION_NOISE
+        # These networks' outputs are rounded already, and a score network never runs in them.
+        is_rounded = self._host.dtype in (torch.bfloat16, torch.int8)
+        rounding = 0 if is_rounded or isinstance(self._family, Score) else _HALF_PRECISION_NOISE
         clipping = self._path_plan.clipping
         clipping = Clipping(bound=clipping.guard if self.clips else None, thresholding=clipping.thresholding)
         return Fitter(self._probe, self._family, clipping, paths, fitted, rounding)

@@ -18,7 +18,7 @@ from ddim_ext.models.sampling import run_plan
 from ddim_ext.runtime import fallback, graphs
 from ddim_ext.runtime.compiling import compiled
 from ddim_ext.runtime.network import Network
-from ddim_ext.runtime.precision import DTYPES, exact_float32, native_half, tolerance_of
+from ddim_ext.runtime.precision import DTYPES, exact_float32, has_int8, native_half, tolerance_of
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 
 Row = dict[str, Any]
@@ -48,7 +48,7 @@ def check_paths(device: torch.device) -> Iterator[Row]:
     checkup, half = _Checkup(device), native_half(device)
     best = next(name for name, dtype in DTYPES.items() if dtype == (half or torch.float32))
     sampling = partial(_compare, *checkup.timed(checkup.plain_sampling))
-    for precision in dict.fromkeys(("fp32", best)):
+    for precision in dict.fromkeys(("fp32", best, *["int8"] * has_int8(device))):
         yield sampling(f"tuned twin, {precision}", precision, lambda: checkup.timed(checkup.twin(precision)))  # noqa: B023
     may_replay, may_compile = device.type in graphs.GRAPH_DEVICES, device.type in ("cpu", "cuda")
     if fallback.is_eager():

@@ -3,7 +3,7 @@
 import io
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
@@ -18,6 +18,9 @@ from ddim_ext.models.identity import fingerprint
 from ddim_ext.options import FeatureOptions
 from ddim_ext.runtime.devices import in_fitting_batches
 from ddim_ext.runtime.precision import exact_float32
+from ddim_ext.runtime.streams import in_streams
+
+_VALUES_IN_A_LAYER = 2**19  # of either network, roughly, for one image
 
 
 class Extractor(ABC):
@@ -26,10 +29,13 @@ class Extractor(ABC):
 
     def __init__(self, network: Any, device: torch.device) -> None:
         self.network, self.device = network.eval().to(device), device
-        self.batch_size = 8 if device.type == "cpu" else 128
+        self.batch_size = max(8, 2 * torch.get_num_threads()) if device.type == "cpu" else 128
 
     @abstractmethod
     def _features(self, images: Sequence[Tensor]) -> Tensor: ...
+
+    def _in_streams(self, forward: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+        return in_streams(torch.no_grad()(forward), _VALUES_IN_A_LAYER, batch) if batch.is_cpu else forward(batch)
 
     @torch.no_grad()
     def __call__(self, images: Sequence[Tensor] | Tensor) -> Tensor:
@@ -62,7 +68,7 @@ class Inception(Extractor):
     def _features(self, images: Sequence[Tensor]) -> Tensor:
         if len({image.shape for image in images}) > 1:
             return torch.cat([self._features([image]) for image in images])
-        return self.network(torch.stack(list(images)).to(self.device))[0]
+        return self._in_streams(lambda batch: self.network(batch)[0], torch.stack(list(images)).to(self.device))
 
 
 def _read_weights(path: Path) -> Any:
@@ -103,7 +109,7 @@ class Dinov2(Extractor):
         resized = [pixels.to_pil(image).resize((224, 224), Image.Resampling.BICUBIC) for image in images]
         batch = torch.stack([pixels.to_pixels(image) for image in resized]).to(self.device) / 255
         mean, std = batch.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-        return self.network(pixel_values=(batch - mean) / std).pooler_output
+        return self._in_streams(lambda normed: self.network(pixel_values=normed).pooler_output, (batch - mean) / std)
 
 
 def load_extractor(options: FeatureOptions, device: torch.device) -> Extractor:

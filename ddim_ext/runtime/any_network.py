@@ -26,6 +26,8 @@ class AnyNetwork:
     """`module` takes the model's place in a stock pipeline, and gives its results in the model's own precision."""
 
     def __init__(self, model: Any, precision: str) -> None:
+        if precision == "int8":
+            raise ValueError(f"precision int8 is for a UNet2DModel, and this is a {type(model).__name__}")
         self.model, self._is_tuned = model, is_all_stock_code(model)
         self.dtype = model.dtype
         if self._is_tuned and precision != "auto":

@@ -24,7 +24,7 @@ def pick_device(name: str | None = None) -> torch.device:
 
 def default_batch_size(device: torch.device, shape: tuple[int, ...], passes: int = 1) -> int:
     """Enough pixels to fill the device, and few enough to stay in its memory or cache."""
-    pixels = 16 * 32 * 32 if device.type == "cpu" else 64 * 32 * 32
+    pixels = 8 * min(16, max(2, torch.get_num_threads())) * 32 * 32 if device.type == "cpu" else 64 * 32 * 32
     if device.type == "cuda":
         pixels = min(torch.cuda.get_device_properties(device).total_memory // 32_768, 1024 * 32 * 32)
     return max(1, pixels // (shape[-2] * shape[-1] * passes))

@@ -12,8 +12,9 @@ from ddim_ext.core.tensors import to_device_async, without_autocast
 from ddim_ext.runtime.compiling import compiled
 from ddim_ext.runtime.fallback import warn_of
 from ddim_ext.runtime.fast_path import FastPath
-from ddim_ext.runtime.precision import DTYPES, choose_dtype, exact_float32
+from ddim_ext.runtime.precision import DTYPES, dtypes_to_try, exact_float32
 from ddim_ext.runtime.staleness import Signature
+from ddim_ext.runtime.streams import in_streams
 from ddim_ext.runtime.trial import faithful_twin
 from ddim_ext.runtime.twin import can_be_tuned, tuned_twin
 
@@ -31,14 +32,16 @@ class Network:
         self.path = self._tuned_path(num_timesteps) if can_be_tuned(model) else None
 
     def _tuned_path(self, num_timesteps: int) -> FastPath | None:
-        model, dtype = self.model, choose_dtype(self.model, self.precision)
+        model, dtypes = self.model, dtypes_to_try(self.model, self.precision)
         try:
-            twin = faithful_twin(model, dtype, num_timesteps)
+            twin, dtype = faithful_twin(model, dtypes, num_timesteps)
         except Exception as error:
             warn_of("the network's tuned twin", error)
             return None
         self.dtype = dtype
-        path = FastPath(partial(_run, twin), partial(_compiled, model, twin, dtype), self.device, dtype)
+        run = partial(_run_in_streams if self.device.type == "cpu" else _run, twin)
+        path = FastPath(run, partial(_compiled, model, twin, dtype), self.device, dtype)
+        path.may_compile &= dtype != torch.int8  # which is faster as it is than half precision compiled
         # NCSN++'s blocks copy a filter to the device at each call, which no graph can record.
         path.may_replay &= not any("Skip" in type(block).__name__ for block in (*model.down_blocks, *model.up_blocks))
         return path
@@ -80,8 +83,13 @@ def call_unet(
 def _compiled(model: Any, eager: Any, dtype: torch.dtype) -> Callable[..., Tensor]:
     twin = tuned_twin(model, dtype, prepack=False)
     if dtype != torch.float32:
-        twin.conv_out = eager.conv_out  # whose bias holds the correction for drift
+        twin.conv_out.layer.bias = eager.conv_out.layer.bias  # which holds the correction for drift
     return partial(_run, compiled(twin, freezing=model.device.type != "cuda"))
+
+
+def _run_in_streams(twin: Any, sample: Tensor, *conditions: Tensor | None) -> Tensor:
+    values = twin.config.block_out_channels[0] * sample.shape[2:].numel()
+    return in_streams(partial(_run, twin), values, sample, *conditions)
 
 
 def _run(twin: Any, sample: Tensor, timesteps: Tensor, class_labels: Tensor | None) -> Tensor:

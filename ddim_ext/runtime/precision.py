@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
 LARGE_NETWORK = 1_000_000  # parameters
+_INT8_CHANNELS = 64  # in a network's narrowest layers. With fewer, rounding to 8 bits costs more than it saves.
 
 
 def native_half(device: torch.device) -> torch.dtype | None:
@@ -25,15 +26,31 @@ def half_that_pays(model: Any) -> torch.dtype | None:
     return native_half(model.device) if model.device.type != "cpu" or model.num_parameters() >= LARGE_NETWORK else None
 
 
-def choose_dtype(unet: Any, precision: str) -> torch.dtype:
+def has_int8(device: torch.device) -> bool:
+    """Without VNNI, a CPU's sums of 8-bit products overflow."""
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+
+
+def dtypes_to_try(unet: Any, precision: str) -> list[torch.dtype]:
+    """Fastest first. They follow from the network and the hardware, and no timing, so that a rerun chooses alike."""
     # Fourier features of σ̄, and inputs as large as σ̄, do not survive half precision.
     if unet.config.time_embedding_type == "fourier":
         if precision not in ("auto", "fp32"):
             raise ValueError(f"a network with Fourier time features needs precision fp32; got {precision}")
-        return torch.float32
+        return [torch.float32]
+    if precision == "int8" and not has_int8(unet.device):
+        raise ValueError("precision int8 needs a CPU with AVX-512 VNNI instructions")
     if precision != "auto":
-        return DTYPES[precision]
-    return unet.dtype if unet.dtype.itemsize == 2 else native_half(unet.device) or torch.float32
+        return [DTYPES[precision]]
+    if unet.dtype.itemsize == 2:
+        return [unet.dtype]
+    pays = has_int8(unet.device) and min(unet.config.block_out_channels) >= _INT8_CHANNELS
+    return [torch.int8] * pays + [half_that_pays(unet) or torch.float32]
+
+
+def name_of(dtype: torch.dtype) -> str:
+    """As `settings.json` has it."""
+    return str(dtype).removeprefix("torch.")
 
 
 def tolerance_of(*dtypes: torch.dtype) -> float:

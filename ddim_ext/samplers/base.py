@@ -16,6 +16,7 @@ from ddim_ext.calibration.scheduler import CalibratedScheduler
 from ddim_ext.core.metrics import require_converged
 from ddim_ext.core.noise import generators_for
 from ddim_ext.core.solvers import LAST_KNEE
+from ddim_ext.io.runs import begun_with
 from ddim_ext.io.storage import Stored, cached_tensors
 from ddim_ext.models.checkpoints import Checkpoint
 from ddim_ext.models.classes import Classes
@@ -24,6 +25,7 @@ from ddim_ext.options import PromptOptions, RuntimeOptions, SamplerOptions
 from ddim_ext.runtime.any_network import AnyNetwork
 from ddim_ext.runtime.devices import default_batch_size, in_fitting_batches
 from ddim_ext.runtime.network import Network
+from ddim_ext.runtime.precision import DTYPES, name_of
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.steps import call_count, step_count
@@ -39,6 +41,16 @@ _CHECKED_IMAGES = 4
 _UNRECORDED = {"bounded_data", "network", "guidance_scale"}
 
 
+def _precision_of(options: RuntimeOptions) -> str:
+    """Left to us, it is the one that the job's folder was begun in, on whatever machine."""
+    folder = getattr(options, "output_dir", None)
+    begun = begun_with(folder) if folder is not None and options.precision == "auto" else None
+    return next(
+        (name for name, dtype in DTYPES.items() if begun and name_of(dtype) == begun.get("precision")),
+        options.precision,
+    )
+
+
 class Sampler(ABC):
     pipe: Any
     classes: Classes | None = None
@@ -47,7 +59,7 @@ class Sampler(ABC):
 
     def __init__(self, checkpoint: Checkpoint, options: RuntimeOptions, device: torch.device) -> None:
         self.checkpoint, self.device, self.seed = checkpoint, device, options.seed
-        self.model_config, self.precision = model_config_of(checkpoint), options.precision
+        self.model_config, self.precision = model_config_of(checkpoint), _precision_of(options)
         sampling = options if isinstance(options, SamplerOptions) else SamplerOptions()
         if sampling is options:
             scheduler = self.scheduler_named(sampling.scheduler, sampling.eta)
@@ -123,8 +135,7 @@ class Sampler(ABC):
 
     def model_settings(self) -> dict[str, Any]:
         """What decides the images, apart from the scheduler."""
-        precision = str(self.network.dtype).removeprefix("torch.")
-        own = {"shape": self.image_shape, "seed": self.seed, "precision": precision}
+        own = {"shape": self.image_shape, "seed": self.seed, "precision": name_of(self.network.dtype)}
         return self.identity | own | self._condition_settings()
 
     @cached_property

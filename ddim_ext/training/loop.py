@@ -31,9 +31,9 @@ from ddim_ext.options import LoopOptions
 from ddim_ext.runtime.compiling import PassTimer, compiled
 from ddim_ext.runtime.devices import default_batch_size, is_out_of_memory, own_randomness
 from ddim_ext.runtime.fallback import is_eager, warn_of
+from ddim_ext.runtime.layers import tune_cpu_attention
 from ddim_ext.runtime.precision import LARGE_NETWORK, native_half
 from ddim_ext.runtime.processes import Processes
-from ddim_ext.runtime.twin import tune_cpu_attention
 from ddim_ext.training.data import Batch, Examples, Updates
 
 _UPDATES_BETWEEN_READS = 10  # reading a loss makes the host wait for the device

@@ -12,12 +12,12 @@ from helpers import python, read_pngs, tiny_unet
 
 import ddim_ext
 from ddim_ext import ProbabilityFlowScheduler
-from ddim_ext.commands import sample as sample_command
 from ddim_ext.core.tensors import to_device_async
 from ddim_ext.evaluation import checkup
 from ddim_ext.runtime import graphs
 from ddim_ext.runtime.fast_path import FastPath
 from ddim_ext.runtime.network import Network
+from ddim_ext.samplers.base import Sampler
 
 
 def images():
@@ -150,7 +150,7 @@ def test_mps_gets_no_float64_and_the_writer_none_of_its_tensors(checkpoint, tmp_
     with mock.patch.object(torch.Tensor, "to", lambda values, *_, **__: values):
         assert to_device_async(torch.ones(1).double(), torch.device("mps")).dtype == torch.float32
     on_mps = SimpleNamespace(is_cuda=False, cpu=lambda: torch.ones(1, 3, 8, 8))
-    monkeypatch.setattr(sample_command.Sampler, "images", lambda *_: [([0], on_mps)])
+    monkeypatch.setattr(Sampler, "images", lambda *_: [([0], on_mps)])
     ddim_ext.sample(checkpoint, 1, tmp_path)
     assert (read_pngs(tmp_path) == 255).all()
 

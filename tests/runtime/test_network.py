@@ -3,23 +3,28 @@ import torch
 from helpers import rmse, tiny_unet
 
 from ddim_ext.runtime.network import Network
+from ddim_ext.runtime.precision import has_int8
 
 ARCHITECTURES = [
     {},
     {"sample_size": (8, 12), "in_channels": 1, "out_channels": 1, "resnet_time_scale_shift": "scale_shift"},
     {"down_block_types": ("AttnDownBlock2D",) * 2, "up_block_types": ("AttnUpBlock2D",) * 2, "attention_head_dim": 4},
     {"down_block_types": ("ResnetDownsampleBlock2D",) * 2, "up_block_types": ("ResnetUpsampleBlock2D",) * 2},
+    {"down_block_types": ("AttnDownBlock2D",) * 2, "attention_head_dim": None, "mid_block_scale_factor": 2},
     {"time_embedding_type": "learned", "num_train_timesteps": 1000, "downsample_padding": 0, "dropout": 0.5},
 ]
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.02), ("fp16", 0.003)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.02), ("fp16", 0.003), ("int8", 0.02)])
 def test_the_tuned_network_computes_the_same_function(architecture, precision, tolerance):
+    if precision == "int8" and not has_int8(torch.device("cpu")):
+        pytest.skip("needs VNNI")
     unet = tiny_unet(**architecture)
     sample, t = torch.randn(2, unet.config.in_channels, 8, 12), torch.tensor([999, 3])
     expected = unet(sample, t).sample
-    assert rmse(Network(unet.train(), precision)(sample, t), expected) < tolerance
+    network = Network(unet.train(), precision)
+    assert network.is_tuned and rmse(network(sample, t), expected) < tolerance
 
 
 def test_half_precision_leaves_the_timestep_and_the_label_unrounded():

@@ -10,7 +10,7 @@ from helpers import solve, tiny_unet
 from torch import nn
 
 from ddim_ext import GeneralizedDDIMPipeline
-from ddim_ext.runtime import twin
+from ddim_ext.runtime import layers
 from ddim_ext.runtime.network import Network
 
 
@@ -122,7 +122,7 @@ def test_an_edit_by_a_callback_holds_from_the_next_step():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_twin_that_differs_gives_way_to_the_model(precision, monkeypatch, caplog):
-    upsample, unet, inputs = twin._FusedUpsample.forward, tiny_unet(), (torch.randn(1, 3, 8, 8), torch.tensor(5))
-    monkeypatch.setattr(twin._FusedUpsample, "forward", lambda *arguments: 1.05 * upsample(*arguments))
+    upsample, unet, inputs = layers.FusedUpsample.forward, tiny_unet(), (torch.randn(1, 3, 8, 8), torch.tensor(5))
+    monkeypatch.setattr(layers.FusedUpsample, "forward", lambda *arguments: 1.05 * upsample(*arguments))
     assert Network(unet, precision)(*inputs).equal(unet(*inputs).sample)
     assert caplog.text.count("without the network's tuned twin") == 1

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from diffusers import DDPMPipeline, DDPMScheduler
+from helpers import tiny_unet
+from torch import nn
+
+import ddim_ext
+from ddim_ext import GeneralizedDDIMPipeline
+from ddim_ext.runtime import precision
+from ddim_ext.runtime.fallback import relative_error
+from ddim_ext.runtime.int8 import Int8Conv, Int8Upsample
+from ddim_ext.runtime.network import Network
+
+pytestmark = pytest.mark.skipif(not precision.has_int8(torch.device("cpu")), reason="needs VNNI")
+
+
+def wide_unet():
+    return tiny_unet(block_out_channels=(64, 64))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("size", [(1, 1), (5, 8)])
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_each_sample_is_rounded_at_its_own_scale(size, has_bias):
+    conv = nn.Conv2d(24, 10, 3, padding=1, bias=has_bias)
+    features = torch.randn(3, 24, *size) * torch.tensor([1, 30, 1e4]).view(3, 1, 1, 1)
+    pairs = [
+        (Int8Conv(conv)(F.silu(features)), conv(F.silu(features))),
+        (Int8Upsample(conv)(features), conv(F.interpolate(features, scale_factor=2))),
+    ]
+    for found, expected in pairs:
+        assert max(map(relative_error, found, expected)) < 0.03
+
+
+@torch.no_grad()
+def test_zeros_stay_exact_and_nan_stays_in_its_sample():
+    conv, features = nn.Conv2d(8, 8, 3, padding=1), torch.zeros(2, 8, 4, 4)
+    conv.weight[0], features[1, 0, 0, 0] = 0, torch.nan
+    for layer in (Int8Conv(conv), Int8Upsample(conv)):
+        blank, broken = layer(features.clone())
+        torch.testing.assert_close(blank, conv.bias[:, None, None].expand_as(blank))
+        assert broken.isnan().any()
+
+
+@pytest.mark.parametrize("name", ["epsilon-linear", "epsilon-cosine", "v-conditional", "latent", "flow-unet", "edm"])
+def test_trained_models_lose_little(name):
+    pipe = GeneralizedDDIMPipeline.from_pretrained(zoo.FOLDER / name, precision="fp32")
+
+    def images(steps):
+        labels = torch.arange(8) if pipe.classes else None
+        return 2 * pipe(8, steps, torch.Generator().manual_seed(0), None, labels, "pt").images
+
+    converged, exact = images(30), images(5)
+    pipe.precision = "int8"
+    assert pipe.network.dtype == torch.int8
+    assert (images(5) - converged).std() < (exact - converged).std() + 0.005
+
+
+def test_auto_takes_8_bits_for_a_wide_network_that_they_suit():
+    unet = wide_unet()
+    assert Network(unet).dtype == torch.int8 != Network(tiny_unet()).dtype
+
+    # A channel that no later layer reads takes up the whole range, and leaves the others no bits.
+    with torch.no_grad():
+        for block in unet.up_blocks[-1].resnets:
+            block.norm2.bias[0], block.conv2.weight[:, 0] = 2000, 0
+    network, inputs = Network(unet), (torch.randn(2, 3, 8, 8), torch.tensor(500))
+    assert network.is_tuned and network.dtype != torch.int8
+    assert relative_error(network(*inputs), unet(*inputs).sample) < 0.02
+
+
+@pytest.mark.parametrize(("begun", "recorded"), [("fp32", "float32"), ("bf16", "bfloat16"), ("auto", "int8")])
+def test_a_folder_is_finished_in_the_precision_that_began_it(begun, recorded, tmp_path):
+    DDPMPipeline(wide_unet(), DDPMScheduler()).save_pretrained(model := str(tmp_path / "model"))
+    options = {"num_inference_steps": 2, "output_dir": tmp_path / "out"}
+    ddim_ext.sample(model, num_images=1, precision=begun, **options)
+    assert ddim_ext.sample(model, num_images=2, **options).num_new == 1
+    assert json.loads((tmp_path / "out/settings.json").read_text())["settings"]["precision"] == recorded
+    with pytest.raises(ValueError, match="precision is"):
+        ddim_ext.sample(model, num_images=3, precision="fp16", **options)
+
+
+def test_other_hardware_refuses_it_and_auto_passes_it_over(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: False)
+    with pytest.raises(ValueError, match="VNNI"):
+        Network(wide_unet(), "int8")
+    assert Network(wide_unet()).dtype != torch.int8

@@ -15,8 +15,9 @@ _PRODUCTS, _FUSED = AttnProcessor(), AttnProcessor2_0()
 
 
 def laid_out(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Always a copy: a weight that is mapped from a file is not aligned, which changes how its sums round."""
     layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
-    return weight.detach().to(dtype, memory_format=layout)
+    return weight.detach().to(dtype, memory_format=layout, copy=True)
 
 
 class Cast(nn.Module):
@@ -91,7 +92,7 @@ class FoldedAttention(nn.Module):
         super().__init__()
         projections = attention.to_q, attention.to_k, attention.to_v, attention.to_out[0]
         (query, query_bias), (key, _), (value, value_bias), (out, out_bias) = (
-            (each.weight.float(), each.bias.float()) for each in projections
+            (laid_out(each.weight, torch.float32), laid_out(each.bias, torch.float32)) for each in projections
         )
         # The keys' bias adds the same to all of a query's scores, which softmax ignores.
         key = key.T * len(key) ** -0.5

@@ -100,8 +100,9 @@ def run(arguments, folder):
         patch.chdir(folder)
         patch.setattr(shards, "HF_ASSETS_CACHE", "cache")
         main([*arguments, "--json"])
-    result = json.loads(printed.getvalue(), object_hook=lambda row: row | {"seconds_per_image": 0, "num_new": 0})
-    timed = ("results.csv", "results.md", "cells")
+    varying = dict.fromkeys(("seconds_per_image", "seconds_per_image_standard_error", "num_new"))
+    result = json.loads(printed.getvalue(), object_hook=lambda row: row | varying)
+    timed = ("results.csv", "results.md", "results.tex", "cells")
     files = [path for path in folder.rglob("*") if path.is_file() and not {path.name, path.parent.name} & {*timed}]
     return len(passes), result, {path.relative_to(folder): content_of(path) for path in files}
 

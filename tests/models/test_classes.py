@@ -39,7 +39,7 @@ def test_numbered_folders_keep_their_numbers_and_add_no_classes(tmp_path, capsys
     assert (read_pngs(tmp_path / "each") == read_pngs(tmp_path / "ten")).all((1, 2, 3)).tolist() == [False, False, True]
     with pytest.raises(ValueError, match=r"no class '0'.*1, 2, 10"):
         ddim_ext.sample(model, class_label=0)
-    assert "class_labels=1)" in (tmp_path / "model" / "README.md").read_text()
+    assert "class_labels=1," in (tmp_path / "model" / "README.md").read_text()
 
 
 def test_names_go_with_the_weights_and_are_matched(tmp_path):

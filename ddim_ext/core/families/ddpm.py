@@ -87,8 +87,9 @@ class DDPM(Family):
         if is_a_schedulers and "beta_schedule" not in config and config.get("trained_betas") is None:
             name = config.get("_class_name") or "The scheduler config"
             raise ValueError(f"{name} has no beta schedule, and is of no other family that ddim-ext knows")
-        # Stock's `sigma_min` and `sigma_max` only bound its Karras grid.
-        return super().options_from({**config, "sigma_min": None, "sigma_max": None})
+        # Stock's `sigma_min` and `sigma_max` only bound its Karras grid, and its solvers leave the variance null.
+        unused = {"sigma_min", "sigma_max", *["variance_type"] * (config.get("variance_type") is None)}
+        return super().options_from({key: each for key, each in config.items() if key not in unused})
 
     def stock_schedulers(self) -> list[StockScheduler]:
         solvers = ("UniPCMultistepScheduler", "DEISMultistepScheduler", "DPMSolverMultistepScheduler")

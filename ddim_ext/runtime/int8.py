@@ -7,11 +7,26 @@ import torch
 from torch import Tensor, nn
 
 from ddim_ext.runtime.layers import spread_kernel
+from ddim_ext.runtime.precision import largest_int8_weight
 
 _LOWEST_SILU = -0.2785
 _SILU_ZERO, _SIGNED_ZERO = 16, 128  # the byte that stands for zero
 _WHOLE = 2.0**23  # from here up, a float32 is a whole number, and its lowest byte counts the units
 _GEOMETRY = [1, 1], [0, 0], [1, 1], 1  # stride, padding, dilation and groups
+
+
+def _rounded_keeping_sums(kernels: Tensor) -> Tensor:
+    """Features are smooth, so the error in a kernel's sum counts most. The closest calls are rounded to mend it."""
+    whole = kernels.flatten(2).round()
+    errors = kernels.flatten(2) - whole
+    excess = errors.sum(-1, keepdim=True).round_()
+    for _ in range(2):  # hardly any sum is further off
+        step = excess.sign()
+        place = (errors * step).max(-1, keepdim=True).indices
+        whole.scatter_add_(-1, place, step)
+        errors.scatter_(-1, place, 0)
+        excess -= step
+    return whole.view_as(kernels)
 
 
 class _Quantized(nn.Module):
@@ -20,8 +35,8 @@ class _Quantized(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, zero: int) -> None:
         super().__init__()
         weight, self.zero = weight.detach().float(), zero
-        self.scales = weight.abs().amax((1, 2, 3)).clamp(min=1e-20) / 127
-        whole = (weight / self.scales[:, None, None, None]).round_()
+        self.scales = weight.abs().amax((1, 2, 3)).clamp(min=1e-20) / (largest_int8_weight() - 0.01)
+        whole = _rounded_keeping_sums(weight / self.scales[:, None, None, None])
         # oneDNN works out what a zero point adds on every call, at up to ten times the convolution's cost.
         self.offsets, self.no_zeros = -zero * self.scales * whole.sum((1, 2, 3)), torch.zeros(len(weight)).long()
         typical_input = [8, weight.shape[1], 18, 18]

@@ -17,7 +17,7 @@ def native_half(device: torch.device) -> torch.dtype | None:
         generation = torch.cuda.get_device_capability(device)[0]
         return torch.bfloat16 if generation >= 8 else torch.float16 if generation == 7 else None
     if device.type == "cpu":
-        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
+        return torch.bfloat16 if _cpu_has("avx512_bf16") else None
     return torch.float16 if device.type == "mps" else None
 
 
@@ -27,8 +27,16 @@ def half_that_pays(model: Any) -> torch.dtype | None:
 
 
 def has_int8(device: torch.device) -> bool:
-    """Without VNNI, a CPU's sums of 8-bit products overflow."""
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and _cpu_has("avx2")
+
+
+def largest_int8_weight() -> int:
+    """Without VNNI, pairs of products are added in 16 bits, which larger weights would overflow."""
+    return 127 if _cpu_has("avx512_vnni") or _cpu_has("avx_vnni") else 64
+
+
+def _cpu_has(instructions: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(instructions))
 
 
 def dtypes_to_try(unet: Any, precision: str) -> list[torch.dtype]:
@@ -39,7 +47,7 @@ def dtypes_to_try(unet: Any, precision: str) -> list[torch.dtype]:
             raise ValueError(f"a network with Fourier time features needs precision fp32; got {precision}")
         return [torch.float32]
     if precision == "int8" and not has_int8(unet.device):
-        raise ValueError("precision int8 needs a CPU with AVX-512 VNNI instructions")
+        raise ValueError("precision int8 needs an x86 CPU with AVX2")
     if precision != "auto":
         return [DTYPES[precision]]
     if unet.dtype.itemsize == 2:

@@ -10,12 +10,13 @@ from torch import nn
 
 import ddim_ext
 from ddim_ext import GeneralizedDDIMPipeline
+from ddim_ext.core.metrics import pixel_error
 from ddim_ext.runtime import precision
 from ddim_ext.runtime.fallback import relative_error
-from ddim_ext.runtime.int8 import Int8Conv, Int8Upsample
+from ddim_ext.runtime.int8 import Int8Conv, Int8Upsample, _rounded_keeping_sums
 from ddim_ext.runtime.network import Network
 
-pytestmark = pytest.mark.skipif(not precision.has_int8(torch.device("cpu")), reason="needs VNNI")
+pytestmark = pytest.mark.skipif(not precision.has_int8(torch.device("cpu")), reason="needs AVX2")
 
 
 def wide_unet():
@@ -37,6 +38,16 @@ def test_each_sample_is_rounded_at_its_own_scale(size, has_bias):
 
 
 @torch.no_grad()
+def test_the_largest_products_do_not_overflow_and_flat_features_see_exact_sums():
+    conv, features = nn.Conv2d(64, 16, 3, padding=1), torch.full((1, 64, 4, 4), 9.0)
+    conv.weight[0] = 1
+    assert relative_error(Int8Conv(conv)(features.clone())[:, 0], conv(features)[:, 0]) < 0.002
+    kernels = 20 * torch.randn(64, 64, 3, 3)
+    errors = _rounded_keeping_sums(kernels) - kernels
+    assert errors.abs().max() < 1 and errors.sum((2, 3)).std() < 0.31  # plain rounding gives 0.87
+
+
+@torch.no_grad()
 def test_zeros_stay_exact_and_nan_stays_in_its_sample():
     conv, features = nn.Conv2d(8, 8, 3, padding=1), torch.zeros(2, 8, 4, 4)
     conv.weight[0], features[1, 0, 0, 0] = 0, torch.nan
@@ -51,13 +62,13 @@ def test_trained_models_lose_little(name):
     pipe = GeneralizedDDIMPipeline.from_pretrained(zoo.FOLDER / name, precision="fp32")
 
     def images(steps):
-        labels = torch.arange(8) if pipe.classes else None
-        return 2 * pipe(8, steps, torch.Generator().manual_seed(0), None, labels, "pt").images
+        labels = torch.arange(32) % 10 if pipe.classes else None
+        return 2 * pipe(32, steps, torch.Generator().manual_seed(0), None, labels, "pt").images
 
     converged, exact = images(30), images(5)
     pipe.precision = "int8"
     assert pipe.network.dtype == torch.int8
-    assert (images(5) - converged).std() < (exact - converged).std() + 0.005
+    assert pixel_error(images(5), converged) < pixel_error(exact, converged) + 0.005
 
 
 def test_auto_takes_8_bits_for_a_wide_network_that_they_suit():
@@ -85,7 +96,7 @@ def test_a_folder_is_finished_in_the_precision_that_began_it(begun, recorded, tm
 
 
 def test_other_hardware_refuses_it_and_auto_passes_it_over(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: False)
-    with pytest.raises(ValueError, match="VNNI"):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    with pytest.raises(ValueError, match="AVX2"):
         Network(wide_unet(), "int8")
     assert Network(wide_unet()).dtype != torch.int8

@@ -19,7 +19,7 @@ ARCHITECTURES = [
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.02), ("fp16", 0.003), ("int8", 0.02)])
 def test_the_tuned_network_computes_the_same_function(architecture, precision, tolerance):
     if precision == "int8" and not has_int8(torch.device("cpu")):
-        pytest.skip("needs VNNI")
+        pytest.skip("needs AVX2")
     unet = tiny_unet(**architecture)
     sample, t = torch.randn(2, unet.config.in_channels, 8, 12), torch.tensor([999, 3])
     expected = unet(sample, t).sample

@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,10 @@ from types import SimpleNamespace
 
 import tyro
 
-FEATURES = ("sample", "invert", "interpolate", "calibrate", "evaluate", "likelihood", "sweep", "train", "distill")
+FEATURES = (
+    *("sample", "edit", "invert", "interpolate", "calibrate"),
+    *("evaluate", "likelihood", "sweep", "train", "distill"),
+)
 _REFERENCE_IMAGES = 16
 
 
@@ -28,6 +32,7 @@ def command_for(feature: str, case: SimpleNamespace) -> list[str]:
     weights = ["--inception_weights", case.inception_weights] if case.inception_weights else []
     arguments = {
         "sample": [case.model, *images, *steps, *batch],
+        "edit": [case.model, case.data, *steps, *batch],
         "invert": [case.model, *data, *steps, *batch],
         "interpolate": [case.model, 0, 1, "--num_frames", case.images, *steps, *batch],
         "calibrate": [case.model, "--max_network_calls", case.calibration_calls, *batch],
@@ -40,7 +45,7 @@ def command_for(feature: str, case: SimpleNamespace) -> list[str]:
             *("--steps_per_stage", case.updates, *loop),
         ],
     }[feature]
-    return [feature, *map(str, arguments), "--device", case.device]
+    return [feature, *map(str, arguments), "--device", case.device, *case.flags.split()]
 
 
 def time_networks() -> list[float]:
@@ -48,6 +53,7 @@ def time_networks() -> list[float]:
     import torch
 
     from ddim_ext.evaluation.features import Extractor
+    from ddim_ext.models.codecs import LatentCodec
     from ddim_ext.runtime.fast_path import FastPath
     from ddim_ext.runtime.network import Network
     from ddim_ext.training.loop import Trainer
@@ -55,9 +61,9 @@ def time_networks() -> list[float]:
     spent, running = [], []
 
     def timed(method):
-        def call(*arguments):
+        def call(*arguments, **named):
             running.append(time.perf_counter())
-            result = method(*arguments)
+            result = method(*arguments, **named)
             started = running.pop()
             if not running:
                 if torch.cuda.is_initialized():
@@ -67,7 +73,8 @@ def time_networks() -> list[float]:
 
         return call
 
-    for owner, name in [(Network, "__call__"), (FastPath, "replay"), (Extractor, "__call__"), (Trainer, "_accumulate")]:
+    calls = [(owner, "__call__") for owner in (Network, FastPath, Extractor)]
+    for owner, name in [*calls, (FastPath, "replay"), (LatentCodec, "decode"), (Trainer, "_accumulate")]:
         setattr(owner, name, timed(getattr(owner, name)))
     return spent
 
@@ -105,6 +112,10 @@ def measure(side: str, feature: str, case: SimpleNamespace) -> dict:
         return json.loads(run.stdout.splitlines()[-1]) | {"command": time.perf_counter() - started}
 
 
+def medians(runs) -> dict:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
 def random_model(folder: Path, side: int) -> str:
     """Small, so that whatever is not the network shows. Random weights time the same as real ones."""
     from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
@@ -136,6 +147,8 @@ def main(
     stock: bool = True,
     device: str = "cpu",
     inception_weights: Path | None = None,
+    flags: str = "",
+    repeats: int = 3,
 ) -> None:
     """Print one row for each feature and case.
 
@@ -144,6 +157,8 @@ def main(
         calls: network calls for each image.
         model: a checkpoint of the cases' size. By default a small one with random weights.
         stock: whether to run the stock way too.
+        flags: more for our commands, such as a mask or a guidance scale.
+        repeats: runs of each, whose median is shown.
     """
     print("| Feature | Pixels, batch, images | Python, s | Command, s | In networks | Peak MB |", end="")
     print(
@@ -152,7 +167,7 @@ def main(
     for described in cases:
         side, batch, images = map(int, described.split(","))
         with tempfile.TemporaryDirectory() as folder:
-            case = SimpleNamespace(side=side, batch=batch, images=images, calls=calls, device=device)
+            case = SimpleNamespace(side=side, batch=batch, images=images, calls=calls, device=device, flags=flags)
             case.model = model or random_model(Path(folder, "model"), side)
             case.data = random_images(Path(folder, "data"), side, images)
             case.reference = random_images(Path(folder, "reference"), side, _REFERENCE_IMAGES)
@@ -160,11 +175,12 @@ def main(
             case.calibration_calls = max(5 * images, 70 * max(batch, 16))
             case.inception_weights = inception_weights and str(inception_weights.resolve())
             for feature in features:
-                ours = measure("ours", feature, case)
+                sides = ("ours", "stock")[: 1 + stock]
+                runs = [[measure(each, feature, case) for each in sides] for _ in range(repeats)]
+                ours, *others = map(medians, zip(*runs, strict=True))
                 cells = [f"{ours['python']:.1f}", f"{ours['command']:.1f}", f"{ours['networks'] / ours['python']:.0%}"]
                 cells.append(str(ours["peak"]))
-                if stock:
-                    theirs = measure("stock", feature, case)
+                for theirs in others:
                     ratios = ", ".join(f"{theirs[way] / ours[way]:.1f}" for way in ("python", "command"))
                     cells += [f"{theirs['python']:.1f}", f"{theirs['command']:.1f}", ratios]
                 print(f"| {feature} | {side}, {batch}, {images} | {' | '.join(cells)} |", flush=True)

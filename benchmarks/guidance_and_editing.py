@@ -12,7 +12,7 @@ import torch
 import tyro
 import zoo
 from diffusers import DDIMScheduler, RePaintPipeline, RePaintScheduler
-from speed import side_by_side
+from speed import in_turns
 from train_zoo import garments
 from tyro.conf import Positional
 
@@ -52,7 +52,8 @@ def guidance(model: Positional[str]) -> None:
     print(markdown_table(rows))
     for size in (1, 16, 64):
         plain, guided = (partial(pipe, size, 10, class_labels=0, guidance_scale=scale) for scale in (1, 3))
-        print(f"batch {size}: a guided call takes {side_by_side('', guided, plain, 10)['times faster']:.2f} plain ones")
+        times = in_turns({"plain": plain, "guided": guided}, 10)
+        print(f"batch {size}: a guided call takes {times['guided'] / times['plain']:.2f} plain ones")
 
 
 @torch.no_grad()

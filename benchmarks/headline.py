@@ -95,12 +95,11 @@ def main(
         open_unet_sampler(model, SamplerOptions(precision="fp32"), torch.device("cpu")).sample_shape,
         (model, stock_scheduler, stock_calls),
     )
-    loaders = {
-        STOCK: partial(peer, shape, peers.stock, *stock, torch.float32),
-        "stock, bfloat16": partial(peer, shape, peers.stock, *stock, torch.bfloat16),
-    }
+    loaders = {STOCK: partial(peer, shape, peers.stock, *stock, torch.float32)}
+    if peers.HAS_BFLOAT16:
+        loaders["stock, bfloat16"] = partial(peer, shape, peers.stock, *stock, torch.bfloat16)
     one_off = dict.fromkeys(loaders, 0.0) | dict(zip(samplers, one_off_seconds, strict=True))
-    for name, int8 in (("OpenVINO, bfloat16", False), ("OpenVINO, 8 bits", True)):
+    for name, int8 in (("OpenVINO", False), ("OpenVINO, 8 bits", True)):
         file = output_dir / f"{name}.xml"
         one_off[name] = seconds_of(peers.convert_for_openvino, *stock, file, int8)
         loaders[name] = partial(peer, shape, peers.on_openvino, *stock, file)

@@ -14,6 +14,7 @@ import torch
 from diffusers import DDPMPipeline
 
 from ddim_ext.models.checkpoints import Checkpoint
+from ddim_ext.runtime.precision import native_half
 from ddim_ext.schedulers.stock import run_scheduler
 from ddim_ext.specs import named_scheduler
 
@@ -21,6 +22,7 @@ from ddim_ext.specs import named_scheduler
 sys.modules["openvino_telemetry"] = None
 os.environ["NNCF_CI"] = "1"
 
+HAS_BFLOAT16 = native_half(torch.device("cpu")) is not None  # where it is emulated, it is slower than float32
 _STOCK_BATCH, _STREAM_BATCHES, _SCALE_IMAGES = 16, (1, 2, 4, 8), 16
 
 
@@ -97,7 +99,11 @@ def on_openvino(model: str, spec: str, calls: int, file: Path):
     import openvino
 
     streams, solve = torch.get_num_threads(), _solver(model, spec, calls)
-    settings = {"INFERENCE_PRECISION_HINT": "bf16", "PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(streams)}
+    settings = {
+        "INFERENCE_PRECISION_HINT": "bf16" if HAS_BFLOAT16 else "f32",
+        "PERFORMANCE_HINT": "THROUGHPUT",
+        "NUM_STREAMS": str(streams),
+    }
     engine = openvino.compile_model(file, "CPU", settings)
     requests, size = [engine.create_infer_request() for _ in range(streams)], engine.input(0).shape[0]
 

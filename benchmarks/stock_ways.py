@@ -1,5 +1,6 @@
 """Each feature as people write it with stock libraries, in float32. `features.py` times these beside ours."""
 
+import itertools
 from pathlib import Path
 
 import torch
@@ -32,16 +33,25 @@ def _noise(case, count):
 
 
 @torch.no_grad()
-def _solve(pipe, scheduler, sample, calls):
-    scheduler.set_timesteps(calls)
-    for timestep in scheduler.timesteps:
+def _follow(pipe, scheduler, sample, timesteps):
+    for timestep in timesteps:
         sample = scheduler.step(pipe.unet(sample, timestep).sample, timestep, sample).prev_sample
     return sample
 
 
-def _decode(pipe, latents, case, calls):
-    samples = torch.cat([_solve(pipe, pipe.scheduler, batch, calls) for batch in latents.split(case.batch)])
+def _solve(pipe, scheduler, sample, calls):
+    scheduler.set_timesteps(calls)
+    return _follow(pipe, scheduler, sample, scheduler.timesteps)
+
+
+def _pictures(pipe, samples):
     return pipe.numpy_to_pil((samples / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).cpu().numpy())
+
+
+def _decode(pipe, latents, case, calls):
+    return _pictures(
+        pipe, torch.cat([_solve(pipe, pipe.scheduler, batch, calls) for batch in latents.split(case.batch)])
+    )
 
 
 def sample(case):
@@ -50,6 +60,19 @@ def sample(case):
         images = pipe(min(case.batch, case.images - first), num_inference_steps=case.calls).images
         for index, image in enumerate(images, first):
             image.save(f"{index}.png")
+
+
+def edit(case):
+    """Image to image at half strength, which stock gives half of its steps."""
+    pipe, names = _pipeline(case), itertools.count()
+    pipe.scheduler.set_timesteps(2 * case.calls)
+    timesteps = pipe.scheduler.timesteps[case.calls :]
+    for clean in _batches(case):
+        sample = _follow(
+            pipe, pipe.scheduler, pipe.scheduler.add_noise(clean, torch.randn_like(clean), timesteps[:1]), timesteps
+        )
+        for image in _pictures(pipe, sample):
+            image.save(f"{next(names)}.png")
 
 
 def invert(case):

@@ -70,7 +70,7 @@ def stock_errors(model, steps, converged, shape=None):
     for name, scheduler in strong_stock_schedulers(model.ode()).items():
         try:
             errors[name] = model.error(model.sample(scheduler, steps, len(converged), SEED, shape), converged)
-        except (AssertionError, IndexError, torch.linalg.LinAlgError):  # a Karras grid that repeats its timesteps
+        except AssertionError, IndexError, torch.linalg.LinAlgError:  # a Karras grid that repeats its timesteps
             continue
     return errors
 

@@ -14,7 +14,7 @@ from ddim_ext.models.unets import label_conditions
 from ddim_ext.pipeline import GeneralizedDDIMPipeline
 from ddim_ext.schedulers.steps import has_plan
 
-Runner = Callable[..., Tensor]
+type Runner = Callable[..., Tensor]
 
 
 class WholeSampler(nn.Module):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from functools import wraps
 from pathlib import Path
-from typing import Literal, ParamSpec, TypeVar, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 from tyro.conf import Positional
 
@@ -369,12 +369,9 @@ class DoctorOptions(Options):
     """By default CUDA, then MPS, then the CPU."""
 
 
-P = ParamSpec("P")
-Declared = TypeVar("Declared", bound=Options)
-Result = TypeVar("Result")
-
-
-def job(declared: Callable[P, Declared]) -> Callable[[Callable[[Declared], Result]], Callable[P, Result]]:
+def job[**P, Declared: Options, Result](
+    declared: Callable[P, Declared],
+) -> Callable[[Callable[[Declared], Result]], Callable[P, Result]]:
     """Turn a function of an options object into one that takes those options as arguments."""
 
     def decorate(run: Callable[[Declared], Result]) -> Callable[P, Result]:

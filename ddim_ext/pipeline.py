@@ -43,8 +43,8 @@ from ddim_ext.schedulers.steps import has_plan, step_count
 from ddim_ext.schedulers.stock import nearest_stock_pipeline, run_scheduler, to_oneself
 from ddim_ext.specs import default_solver, model_config_of, scheduler_in
 
-Labels = int | str | Sequence[int | str] | Tensor | None
-StepCallback = Callable[["GeneralizedDDIMPipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
+type Labels = int | str | Sequence[int | str] | Tensor | None
+type StepCallback = Callable[[GeneralizedDDIMPipeline, int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
 
 _PROBED_NOISES = 3
 
@@ -79,7 +79,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
         scheduler: SchedulerMixin | None = None,
         precision: str = "auto",
         **options: Any,
-    ) -> "GeneralizedDDIMPipeline":
+    ) -> GeneralizedDDIMPipeline:
         """Load a Hub id or a folder. Other keywords, such as `revision` or `dtype`, mean what they do in diffusers.
 
         A checkpoint saved with a scheduler of ours keeps it. Any other gets `ProbabilityFlowScheduler`.
@@ -110,7 +110,7 @@ class GeneralizedDDIMPipeline(DiffusionPipeline):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_network": None}  # prepacked weights cannot be copied, and are rebuilt on use
 
-    def to(self, *args: Any, **options: Any) -> "GeneralizedDDIMPipeline":
+    def to(self, *args: Any, **options: Any) -> GeneralizedDDIMPipeline:
         self._network = None  # or its weights would stay on the old device
         return super().to(*args, **options)
 

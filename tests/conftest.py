@@ -3,8 +3,8 @@ import tempfile
 
 # Before the Hub client is imported, so that no test touches the user's cache, token or network.
 os.environ.update(HF_HOME=tempfile.mkdtemp(prefix="ddim-ext-tests-"), HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-for name in ("HF_TOKEN", "HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
-    os.environ.pop(name, None)
+os.environ.pop("HF_TOKEN", None)
+os.environ.pop("HF_HUB_ETAG_TIMEOUT", None)
 os.environ["OMP_NUM_THREADS"] = "1"  # the networks are too small to share
 
 from unittest import mock

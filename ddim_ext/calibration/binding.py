@@ -13,7 +13,7 @@ from ddim_ext.core.families import Family
 from ddim_ext.models.identity import fingerprint, network_config
 from ddim_ext.runtime.staleness import checksums
 
-Remember = Callable[[Hashable, Callable[[], str]], str]
+type Remember = Callable[[Hashable, Callable[[], str]], str]
 
 # Rounded to one of these, float32 weights have the fingerprint of their copy in that precision.
 _HALF_DTYPES = (torch.bfloat16, torch.float16)

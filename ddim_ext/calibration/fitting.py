@@ -19,7 +19,7 @@ from ddim_ext.core.plans import sample
 from ddim_ext.core.process import Level
 
 # From a step's terms, the path's next state and the step's two levels, to the sampler's next state.
-Advance = Callable[[Tensor, Tensor, Level, Level], Tensor]
+type Advance = Callable[[Tensor, Tensor, Level, Level], Tensor]
 
 
 class _FittingPlan(SpectralPlan):

@@ -27,7 +27,7 @@ _PLAIN_PIPELINES = ("DDPMPipeline", "DDIMPipeline", "LDMPipeline", "ScoreSdeVePi
 _OURS_TO_SET = ("generator", "latents", "output_type", "timesteps", "sigmas")
 _VALUES_IN_A_BATCH = 16 * 3 * 32 * 32
 
-PromptsAt = Callable[[Sequence[int]], Mapping[str, Any]]  # a pipeline's keywords for the noises of these indices
+type PromptsAt = Callable[[Sequence[int]], Mapping[str, Any]]  # a pipeline's keywords for the noises of these indices
 
 
 class Host(ABC):

@@ -22,7 +22,7 @@ class Paths:
     clipped_share: float
 
     @classmethod
-    def solve(cls, network: NetworkCall, plan: Plan, noise: Tensor, indices: range) -> "Paths":
+    def solve(cls, network: NetworkCall, plan: Plan, noise: Tensor, indices: range) -> Paths:
         sigma_bars = torch.cat([plan.sigma_bars, torch.zeros(1)])
         alphas, (points, slopes) = plan.family.level(sigma_bars).alpha, torch.empty(2, len(sigma_bars), *noise.shape)
         origin, bounds = plan.family.level(sigma_bars.new_tensor(plan.origin)), []
@@ -46,11 +46,11 @@ class Paths:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, rows: slice) -> "Paths":
+    def __getitem__(self, rows: slice) -> Paths:
         curves = self.points[:, rows], self.slopes[:, rows]
         return Paths(self.indices[rows], self.noise[rows], self.sigma_bars, *curves, self.clipped_share)
 
-    def joined(self, later: "Paths") -> "Paths":
+    def joined(self, later: Paths) -> Paths:
         indices, noise = range(self.indices.start, later.indices.stop), torch.cat([self.noise, later.noise])
         curves = torch.cat([self.points, later.points], dim=1), torch.cat([self.slopes, later.slopes], dim=1)
         share = (self.clipped_share * len(self) + later.clipped_share * len(later)) / len(indices)

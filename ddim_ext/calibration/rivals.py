@@ -41,7 +41,7 @@ def best_stock(
     def error_of(name: str, model: NetworkCall) -> float:
         try:
             samples = run_scheduler(model, schedulers[name], calls, paths.noise, {"indices": paths.indices})
-        except (AssertionError, IndexError, RuntimeError, ValueError):
+        except AssertionError, IndexError, RuntimeError, ValueError:
             if model is network:
                 raise
             return math.inf  # stock fails on some grids, such as Karras's over a cosine schedule

@@ -13,7 +13,7 @@ from torch import Tensor
 from ddim_ext.core.denoiser import Call
 from ddim_ext.core.tensors import is_free_to_read, per_sample
 
-Bound = float | Tensor | None  # for all samples, for each, or for none
+type Bound = float | Tensor | None  # for all samples, for each, or for none
 
 # A first estimate shows a weak network if its RMS beyond the range exceeds both limits.
 _WEAK_SHARE_OF_RANGE = 0.25

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ddim_ext.core.tensors import combine
 
-Conditions = Mapping[str, Any]
-NetworkCall = Callable[..., Tensor]  # network(sample, timestep, **conditions)
+type Conditions = Mapping[str, Any]
+type NetworkCall = Callable[..., Tensor]  # network(sample, timestep, **conditions)
 
 
 class Call(NamedTuple):
@@ -28,7 +28,7 @@ class Estimate(NamedTuple):
     """The second half of the channels, from a network that also predicts a variance."""
 
 
-Denoiser = Callable[[Tensor, Call, Conditions], Estimate]
+type Denoiser = Callable[[Tensor, Call, Conditions], Estimate]
 
 
 def denoiser_of(network: NetworkCall) -> Denoiser:

@@ -12,7 +12,7 @@ from ddim_ext.core.denoiser import Call, Conditions, Denoiser, Estimate
 from ddim_ext.core.families import Family
 from ddim_ext.core.tensors import Table, to_device_async
 
-History = tuple[Tensor, ...]  # what an update keeps of earlier estimates, newest first
+type History = tuple[Tensor, ...]  # what an update keeps of earlier estimates, newest first
 
 
 class Step(NamedTuple):

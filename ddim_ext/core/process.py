@@ -15,7 +15,7 @@ class Level(NamedTuple):
     sigma: Tensor
 
     @classmethod
-    def variance_preserving(cls, sigma_bar: Tensor) -> "Level":
+    def variance_preserving(cls, sigma_bar: Tensor) -> Level:
         """The level of this σ̄ with α² + σ² = 1."""
         return cls((1 + sigma_bar**2).rsqrt(), (1 + sigma_bar**-2).rsqrt())
 
@@ -29,7 +29,7 @@ class Level(NamedTuple):
         """A sample divided by this is variance-preserving."""
         return torch.hypot(self.alpha, self.sigma)
 
-    def cast_like(self, samples: Tensor) -> "Level":
+    def cast_like(self, samples: Tensor) -> Level:
         """Shaped to scale a batch, on its device and in float32 or better."""
         return Level(per_sample(self.alpha, samples), per_sample(self.sigma, samples))
 

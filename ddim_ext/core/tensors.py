@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Row = Sequence[Any]  # of floats, or of tensors that broadcast over the batch
+type Row = Sequence[Any]  # of floats, or of tensors that broadcast over the batch
 
 _ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
 

@@ -15,7 +15,7 @@ def declared_splits(root: Path, files: Sequence[File], config_name: str | None) 
     """Each split's files, under None if the config names no splits. Nothing, if there is no card with configs."""
     try:
         card = DatasetCard((root / "README.md").read_text("utf-8-sig"), ignore_metadata_errors=True).data
-    except (OSError, ValueError, yaml.YAMLError):
+    except OSError, ValueError, yaml.YAMLError:
         return None
     if not card.get("configs"):
         return None

@@ -16,7 +16,7 @@ from typing import Any
 
 from ddim_ext.data.listing import File
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 
 
 def column_key(name: str) -> str:

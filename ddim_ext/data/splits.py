@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ddim_ext.data.unpacking import ARCHIVE_SUFFIX
 
-Place = tuple[str, ...]  # the names on the way from a data set's root to a folder or a table
+type Place = tuple[str, ...]  # the names on the way from a data set's root to a folder or a table
 
 ALL = "all"
 FILLER_WORDS = {"data", "dataset", "files", "image", "images", "img", "imgs", "jpeg", "jpg", "photos", "png", "set"}

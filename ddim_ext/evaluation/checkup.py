@@ -21,8 +21,8 @@ from ddim_ext.runtime.network import Network
 from ddim_ext.runtime.precision import DTYPES, exact_float32, has_int8, native_half, tolerance_of
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 
-Row = dict[str, Any]
-Work = Callable[[], Tensor]
+type Row = dict[str, Any]
+type Work = Callable[[], Tensor]
 
 _STEPS, _BATCH = 4, 8
 _WARM_UPS, _TIMED_RUNS = 3, 3  # a whole loop is recorded in its third run

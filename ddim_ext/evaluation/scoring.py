@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,8 @@ from ddim_ext.io.storage import read_tensors, write_tensors
 from ddim_ext.options import FeatureOptions
 from ddim_ext.runtime.processes import Processes
 
-Batches = Iterable[tuple[Sequence[int], Sequence[Tensor] | Tensor]]
-Source = Callable[[Sequence[int]], Batches]  # the uint8 images of these indices
+type Batches = Iterable[tuple[Sequence[int], Sequence[Tensor] | Tensor]]
+type Source = Callable[[Sequence[int]], Batches]  # the uint8 images of these indices
 
 
 @dataclass
@@ -101,8 +102,7 @@ class Scorer:
         chosen, size = _random_subset(len(images), count), 4 * self._extractor.batch_size
 
         def read(indices: Sequence[int]) -> Batches:
-            for start in range(0, len(indices), size):
-                batch = indices[start : start + size]
+            for batch in batched(indices, size, strict=False):
                 yield batch, [images.pixels(chosen[index]) for index in batch]
 
         return read

@@ -138,6 +138,6 @@ def _licence_of(base: Checkpoint | None) -> str | None:
         licence = base and ModelCard(
             (base.folder / "README.md").read_text("utf-8-sig"), ignore_metadata_errors=True
         ).data.get("license")
-    except (OSError, ValueError, yaml.YAMLError):
+    except OSError, ValueError, yaml.YAMLError:
         return None
     return licence if isinstance(licence, str) else None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ddim_ext.io import tones
 
-Images = Image.Image | Sequence[Image.Image] | Tensor
+type Images = Image.Image | Sequence[Image.Image] | Tensor
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 

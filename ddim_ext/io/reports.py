@@ -14,7 +14,7 @@ from torch import Tensor
 from ddim_ext.io import pixels
 from ddim_ext.io.storage import atomic
 
-Curves = Mapping[str, Sequence[tuple[float, float]]]
+type Curves = Mapping[str, Sequence[tuple[float, float]]]
 
 _ERROR = "_standard_error"
 # A bracket or a star after a line's end would be read as that one's argument.

@@ -15,7 +15,7 @@ from ddim_ext.io.storage import open_tensors, read_tensors, write_tensors
 
 logger = logging.getLogger(__name__)
 
-Rows = Iterable[tuple[Sequence[int], Tensor]]
+type Rows = Iterable[tuple[Sequence[int], Tensor]]
 
 
 def key_of(settings: Any, length: int = 32) -> str:
@@ -77,7 +77,7 @@ class CachedParts(Parts):
         super().__init__(Path(HF_ASSETS_CACHE, "ddim-ext", "unfinished", key_of(settings)))
         self._warned = False
 
-    def __enter__(self) -> "CachedParts":
+    def __enter__(self) -> CachedParts:
         return self
 
     def __exit__(self, failure: Any, *_: Any) -> None:

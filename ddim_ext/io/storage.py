@@ -16,7 +16,7 @@ from torch import Tensor
 from ddim_ext import checks
 from ddim_ext.runtime.processes import Processes
 
-Stored = tuple[dict[str, Tensor], dict[str, Any]]
+type Stored = tuple[dict[str, Tensor], dict[str, Any]]
 
 
 @contextmanager

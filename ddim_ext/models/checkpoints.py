@@ -154,7 +154,7 @@ class Checkpoint:
         return {"_diffusers_version": None} | read_json(path) | ({IS_LATENT: True} if self.is_latent else {})
 
     @cached_property
-    def weights_source(self) -> "Checkpoint":
+    def weights_source(self) -> Checkpoint:
         """This checkpoint or, if it is a calibration alone, the one that it was fitted to."""
         if self.has_weights or not any((self.folder / at / SCHEDULER_FILE).is_file() for at in ("", "scheduler")):
             return self

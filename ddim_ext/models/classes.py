@@ -64,7 +64,7 @@ class Classes:
     """The row that stands for no class, which guidance needs."""
 
     @classmethod
-    def of_model(cls, config: Any) -> "Classes | None":
+    def of_model(cls, config: Any) -> Classes | None:
         count, saved = getattr(config, "num_class_embeds", None), getattr(config, CLASSES_KEY, None)
         if not count or saved is None:
             return cls(range(count)) if count else None
@@ -81,7 +81,7 @@ class Classes:
         return cls(numbers or (), names, null_row)
 
     @classmethod
-    def of_data(cls, labels: Iterable[Label]) -> "Classes":
+    def of_data(cls, labels: Iterable[Label]) -> Classes:
         """The classes that occur. They keep any numbers that the data gives them."""
         found = set(labels)
         if all(label.is_numeral for label in found):
@@ -103,7 +103,7 @@ class Classes:
             return {}
         return {CLASSES_KEY: dict(zip(_SAVED, ([*self.numbers], [*self.names], self.null_row), strict=True))}
 
-    def with_null(self, label: int | str | None) -> "Classes":
+    def with_null(self, label: int | str | None) -> Classes:
         """These classes, where the one given stands for none."""
         return self if label is None else replace(self, null_row=self._rows[self.number_of(label)])
 

@@ -56,4 +56,4 @@ class LatentCodec:
         return PixelCodec().decode(model.decode(latents.to(model.dtype)).sample.float())
 
 
-Codec = PixelCodec | LatentCodec
+type Codec = PixelCodec | LatentCodec

@@ -16,8 +16,10 @@ from ddim_ext.models.unets import label_conditions
 from ddim_ext.runtime.fast_path import FastPath
 from ddim_ext.runtime.network import Network, call_unet
 
-Generators = torch.Generator | list[torch.Generator] | None
-StateCallback = Callable[[int, Tensor, Tensor], Tensor]  # from a step's index, timestep and state to the next state
+type Generators = torch.Generator | list[torch.Generator] | None
+type StateCallback = Callable[
+    [int, Tensor, Tensor], Tensor
+]  # from a step's index, timestep and state to the next state
 
 # A longer loop, or one with more noise to hold, replays call by call.
 _REPLAYED_CALLS = 100

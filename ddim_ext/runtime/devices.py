@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "bad_alloc", "Invalid buffer size")
 
@@ -46,7 +43,7 @@ def own_randomness(device: torch.device) -> Iterator[Callable[[int], Any]]:
             yield (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed
 
 
-def in_fitting_batches(
+def in_fitting_batches[Item, Result](
     items: Sequence[Item], work: Callable[[Sequence[Item]], Result], owner: Any
 ) -> Iterator[tuple[Sequence[Item], Result]]:
     """Each batch of `owner.batch_size` items, with its result. That size halves whenever memory runs out."""

@@ -12,8 +12,8 @@ from torch import Tensor
 from ddim_ext.runtime.devices import is_out_of_memory
 from ddim_ext.runtime.fallback import require_agreement, warn_of
 
-Work = Callable[..., Tensor]
-Inputs = tuple[Tensor | None, ...]
+type Work = Callable[..., Tensor]
+type Inputs = tuple[Tensor | None, ...]
 
 GRAPH_DEVICES = ("cuda",)
 _KEPT = 8

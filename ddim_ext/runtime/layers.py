@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from diffusers.models.attention_processor import Attention, AttnProcessor, AttnProcessor2_0
 from torch import Tensor, nn
 
-Convert = Callable[[Any], Any]  # from a layer of the model to its twin
+type Convert = Callable[[Any], Any]  # from a layer of the model to its twin
 
 _MOST_PIXELS_IN_A_PRODUCT = 32 * 32  # the product holds a number for every pair of pixels
 _PRODUCTS, _FUSED = AttnProcessor(), AttnProcessor2_0()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,6 @@ from ddim_ext.runtime.staleness import Signature
 from ddim_ext.runtime.streams import in_streams
 from ddim_ext.runtime.trial import faithful_twin
 from ddim_ext.runtime.twin import can_be_tuned, tuned_twin
-
-Fact = TypeVar("Fact")
 
 
 class Network:
@@ -55,7 +53,7 @@ class Network:
         """Whether this still stands for its model, which may have been trained, edited or moved."""
         return Signature(self.model).matches(self._signature)
 
-    def fact(self, name: Hashable, find: Callable[[], Fact]) -> Fact:
+    def fact[Fact](self, name: Hashable, find: Callable[[], Fact]) -> Fact:
         """Something about these weights, found once."""
         if name not in self._facts:
             self._facts[name] = find()

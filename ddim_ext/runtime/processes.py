@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate import PartialState
 from tqdm.auto import tqdm
 
 from ddim_ext.runtime.devices import pick_device
-
-Batch = TypeVar("Batch", bound=tuple[Sequence[int], Any])
 
 
 def require_synchronised(state: Any) -> None:
@@ -63,7 +61,9 @@ class Processes:
         # Slow updates keep a log file short.
         return tqdm(iterable, description, disable=not self.is_main, mininterval=1, **options)
 
-    def counted(self, description: str, batches: Iterable[Batch], total: int, leave: bool = True) -> Iterator[Batch]:
+    def counted[Batch: tuple[Sequence[int], Any]](
+        self, description: str, batches: Iterable[Batch], total: int, leave: bool = True
+    ) -> Iterator[Batch]:
         """`batches`, each of which begins with its images' indices, under a progress bar."""
         with self.progress(description, total=total, unit="image", leave=leave) as bar:
             for batch in batches:

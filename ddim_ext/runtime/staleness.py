@@ -36,10 +36,10 @@ class Signature:
         self._storage = [(each.data_ptr(), each.is_inference() or each._version) for each in present]
         self._checksums = _checksums(present)
 
-    def matches(self, other: "Signature") -> bool:
+    def matches(self, other: Signature) -> bool:
         return (
             len(self._objects) == len(other._objects)
-            and all(map(operator.is_, self._objects, other._objects))
+            and all(map(operator.is_, self._objects, other._objects, strict=True))
             and self._storage == other._storage
             and self._checksums.equal(other._checksums)
         )

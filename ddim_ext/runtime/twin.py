@@ -88,7 +88,7 @@ class _Rewriter:
     in_attention: bool = False
 
     @property
-    def _products(self) -> "_Rewriter":
+    def _products(self) -> _Rewriter:
         """For matrix products that have no 8-bit form. Shortcuts are among them: 8 bits there ruin the picture."""
         half = native_half(torch.device("cpu")) or torch.float32
         return _Rewriter(half, self.prepack) if self.int8 else self

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -30,9 +30,6 @@ from ddim_ext.runtime.processes import Processes
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.steps import call_count, step_count
 from ddim_ext.specs import default_solver, model_config_of, named_scheduler, saved_scheduler, scheduler_in
-
-Result = TypeVar("Result")
-Own = TypeVar("Own", bound="Sampler")
 
 CONVERGED_STEPS = 100
 _CHECK_FILE = "converged-check.safetensors"
@@ -124,7 +121,7 @@ class Sampler(ABC):
         if isinstance(scheduler, CalibratedScheduler):
             require_bound(scheduler.config, self.network.model)
 
-    def variant(self: Own, scheduler: Any, steps: int, precision: str | None = None) -> Own:
+    def variant(self, scheduler: Any, steps: int, precision: str | None = None) -> Self:
         """A sampler of the same noises and conditions, with another scheduler."""
         other = copy.copy(self)
         other.pipe = copy.copy(self.pipe)
@@ -179,7 +176,7 @@ class Sampler(ABC):
             return [self.class_label] * len(indices)
         return self.classes.in_turn(indices) if self.classes else None
 
-    def in_batches(
+    def in_batches[Result](
         self, indices: Sequence[int], work: Callable[[Sequence[int]], Result], calls: int
     ) -> Iterator[tuple[Sequence[int], Result]]:
         """Apply `work`, which calls the network `calls` times, to each batch. The batch halves when memory runs out."""

@@ -19,8 +19,8 @@ from ddim_ext.core.tensors import is_free_to_read, per_sample, working_dtype
 from ddim_ext.schedulers.configured import ConfiguredScheduler
 from ddim_ext.schedulers.runs import Choice, Run, RunPerThread, chosen
 
-Timestep = int | float | Tensor
-Levels = Sequence[float] | Tensor
+type Timestep = int | float | Tensor
+type Levels = Sequence[float] | Tensor
 
 _KEPT_PLANS = 32
 

@@ -41,7 +41,7 @@ class ProbabilityFlowScheduler(MultistepScheduler):
         super().__init__(sampler_options, **options)
 
     @classmethod
-    def default_for(cls, config: Mapping[str, Any], **overrides: Any) -> "ProbabilityFlowScheduler":
+    def default_for(cls, config: Mapping[str, Any], **overrides: Any) -> ProbabilityFlowScheduler:
         """The default solver for the model that `config` describes, whatever sampler's options it holds."""
         return cls(**model_options(config)[1] | overrides)
 

@@ -38,7 +38,7 @@ class _Owner:
 
 _PREFIX = "_run_of_thread_"
 _numbers = itertools.count()
-_living: "weakref.WeakValueDictionary[str, _Owner]" = weakref.WeakValueDictionary()
+_living: weakref.WeakValueDictionary[str, _Owner] = weakref.WeakValueDictionary()
 
 
 class _ThisThread(threading.local):

@@ -19,7 +19,7 @@ from ddim_ext.models.codecs import Codec
 from ddim_ext.models.unets import sample_shape
 from ddim_ext.options import LoopOptions
 
-Batch = dict[str, Tensor]
+type Batch = dict[str, Tensor]
 
 
 class Draw(NamedTuple):

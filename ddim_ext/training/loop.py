@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -199,8 +200,10 @@ class Trainer:
         dataset = Updates(examples, len(examples), self.global_batch, part, self.options.seed, stage)
         on_cuda = device.type == "cuda"
         workers = 4 * on_cuda if workers is None else workers
+        # Python's default would import the user's script again in each worker, and run it if it has no main guard.
+        start = "fork" if workers and sys.platform == "linux" else None
         for batch in torch.utils.data.DataLoader(
-            dataset, None, sampler=updates, num_workers=workers, pin_memory=on_cuda
+            dataset, None, sampler=updates, num_workers=workers, pin_memory=on_cuda, multiprocessing_context=start
         ):
             if isinstance(batch, Exception):
                 raise batch

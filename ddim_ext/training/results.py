@@ -63,7 +63,8 @@ def write_preview(
 def loss_curve(losses: Sequence[float]) -> list[tuple[float, float]]:
     """At most a hundred points, each the mean of a run of updates."""
     runs = np.array_split(np.arange(len(losses)), min(100, len(losses)))
-    return [(int(run[-1]) + 1, float(np.mean(losses[run[0] : run[-1] + 1]))) for run in runs]
+    values = np.asarray(losses)
+    return [(int(run[-1]) + 1, float(values[run].mean())) for run in runs]
 
 
 def losses_from(curve: Sequence[Sequence[float]]) -> list[float]:

@@ -20,7 +20,12 @@ pytestmark = pytest.mark.skipif(not precision.has_int8(torch.device("cpu")), rea
 
 
 def wide_unet():
-    return tiny_unet(block_out_channels=(64, 64))
+    """With small residual branches, as training leaves them."""
+    unet = tiny_unet(block_out_channels=(64, 64))
+    for name, weight in unet.named_parameters():
+        if name.endswith("conv2.weight"):
+            weight.data *= 0.2
+    return unet
 
 
 @torch.no_grad()
@@ -34,7 +39,7 @@ def test_each_sample_is_rounded_at_its_own_scale(size, has_bias):
         (Int8Upsample(conv)(features), conv(F.interpolate(features, scale_factor=2))),
     ]
     for found, expected in pairs:
-        assert max(map(relative_error, found, expected)) < 0.03
+        assert max(map(relative_error, found, expected, strict=True)) < 0.03
 
 
 @torch.no_grad()

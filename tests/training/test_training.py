@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler
-from helpers import flags, launch_two, random_images, tiny_unet, weights
+from helpers import flags, launch_two, python, random_images, tiny_unet, weights
 from huggingface_hub import ModelCard
 from PIL import Image
 
@@ -67,8 +67,10 @@ def test_each_epoch_uses_each_example_once():
 
 def test_accumulation_and_workers_change_nothing(trained, image_folder, tmp_path):
     options = SHORT | {"train_batch_size": 2, "gradient_accumulation_steps": 2, "dataloader_num_workers": 1}
-    ddim_ext.train(image_folder, **options, output_dir=tmp_path)
-    torch.testing.assert_close(weights(tmp_path), weights(trained), atol=1e-5, rtol=0)
+    script = tmp_path / "script.py"  # with no main guard, as people write them
+    script.write_text(f"import ddim_ext\nddim_ext.train({image_folder!r}, **{options}, output_dir='out')")
+    assert (run := python(script, cwd=tmp_path)).returncode == 0, run.stderr
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(trained), atol=1e-5, rtol=0)
 
 
 def test_two_ranks_give_the_weights_of_one(trained, image_folder, tmp_path):

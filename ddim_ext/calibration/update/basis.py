@@ -49,7 +49,7 @@ class Axis:
     """For each scale, the symmetric matrix of a blur, or with no `matrix` its gains."""
 
     @classmethod
-    def of(cls, size: int, stride: int) -> "Axis":
+    def of(cls, size: int, stride: int) -> Axis:
         gains = torch.stack([_gaussian(_frequencies(size), width) for width in _WINDOWS])
         if size > _LONGEST_MATRIX:
             return cls(size, stride, None, gains)
@@ -86,7 +86,7 @@ class Basis:
     """Smooth masks that sum to one, finest first."""
 
     @classmethod
-    def of(cls, colours: Tensor, shape: Sequence[int], fitted_shape: Sequence[int] | None = None) -> "Basis":
+    def of(cls, colours: Tensor, shape: Sequence[int], fitted_shape: Sequence[int] | None = None) -> Basis:
         """Bands hold the same frequencies, in cycles a pixel, as they do at `fitted_shape`."""
         sides = channels_and_sides(shape)[1]
         radius, angle = _polar_frequencies(sides)

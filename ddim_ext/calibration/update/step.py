@@ -28,7 +28,7 @@ class Update:
         result = weigh_bands(self.gains, terms, basis.bands)
         return self.finish(result if self.layout is None else self.layout(result, terms[:, 1]), terms, basis)
 
-    def blended(self, solver_row: Tensor, share: float) -> "Update":
+    def blended(self, solver_row: Tensor, share: float) -> Update:
         """This `share` of the update, and the rest a solver's. The layout is left out: it holds for one size only."""
         row = F.pad(solver_row.float(), (0, len(self.gains) - len(solver_row)))[:, None, None]
         detail = self.detail and replace(self.detail, weights=self.detail.weights * share)

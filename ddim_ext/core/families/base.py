@@ -18,7 +18,7 @@ from ddim_ext.core.process import Level
 
 MAX_TIMESTEPS = 100_000
 
-StockScheduler = tuple[str, dict[str, Any]]  # a diffusers class's name, and its options
+type StockScheduler = tuple[str, dict[str, Any]]  # a diffusers class's name, and its options
 
 
 class Tuning(NamedTuple):
@@ -143,7 +143,7 @@ class Family(ABC):
     def tuning(self, bounded_data: bool | None) -> Tuning:
         return Tuning()
 
-    def with_mu(self, mu: float | None) -> "Family":
+    def with_mu(self, mu: float | None) -> Family:
         """The family at the image size for which a pipeline passes this `mu`."""
         return self
 

@@ -197,6 +197,8 @@ class BaseScheduler(RunPerThread, ConfiguredScheduler):
             if self.config.timestep_spacing != "auto":
                 return self._build_plan(family, levels[torch.arange(count) * len(levels) // count], False)
             top = self.sigma_bar_of_strength(strength, mu)
+            # With the layout given, more of the error is in fine detail, so the last call is lower.
+            tuning = tuning._replace(bottom=0.6 * tuning.bottom)
             return self._build_plan(family, grids.tuned_grid(family, tuning, count, top=top), False)
 
         return self._cached(("below", num_inference_steps, strength, mu), build)

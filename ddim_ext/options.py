@@ -13,6 +13,7 @@ from ddim_ext import checks
 MAX_IMAGES = 1_000_000
 MAX_CALIBRATED_STEPS = 50
 DEFAULT_CALIBRATION_CALLS = 5000
+MOST_STEPS_FITTED_IN_INT8 = 5  # with more, a calibration's error is no larger than the rounding
 
 # The range of each numeric option, wherever it appears. Whole bounds ask for a whole number.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -78,6 +79,11 @@ class RuntimeOptions(Options):
     """auto is the fastest that stays close to fp32, which is exact. A folder is finished in the one that began it."""
     device: str | None = None
     """By default CUDA, then MPS, then the CPU."""
+
+    @property
+    def bears_int8(self) -> bool:
+        """Whether `auto` may choose 8 bits, whose rounding would show in a job that measures small errors."""
+        return True
 
 
 @dataclass(kw_only=True)
@@ -164,6 +170,10 @@ class CalibrateOptions(PromptOptions):
     """The budget, in single-image calls."""
     output_dir: Path = Path("calibration")
 
+    @property
+    def bears_int8(self) -> bool:
+        return max(self.num_inference_steps, default=0) <= MOST_STEPS_FITTED_IN_INT8
+
 
 @dataclass
 class InvertOptions(SamplerOptions, LabelledDataOptions):
@@ -176,6 +186,10 @@ class InvertOptions(SamplerOptions, LabelledDataOptions):
     num_images: int | None = None
     """Invert only the first so many."""
     output_dir: Path = Path("inversion")
+
+    @property
+    def bears_int8(self) -> bool:
+        return False
 
 
 @dataclass
@@ -255,6 +269,10 @@ class LikelihoodOptions(RuntimeOptions, LabelledDataOptions):
     num_timesteps: int | None = 32
     """Network calls for each image, for an unbiased estimate. None, or the model's T, sums every timestep."""
 
+    @property
+    def bears_int8(self) -> bool:
+        return False
+
 
 @dataclass
 class SweepOptions(PromptOptions, FeatureOptions):
@@ -276,6 +294,10 @@ class SweepOptions(PromptOptions, FeatureOptions):
     baseline_steps: int | None = None
     """By default each row's own step count, or the nearest that the baseline has."""
     output_dir: Path = Path("sweep")
+
+    @property
+    def bears_int8(self) -> bool:
+        return False
 
 
 @dataclass(kw_only=True)

@@ -15,7 +15,7 @@ from ddim_ext.calibration.hosts import FunctionHost, Host, PromptsAt, host_of_pi
 from ddim_ext.calibration.probe import Probe
 from ddim_ext.calibration.scheduler import CalibratedScheduler, check_shape
 from ddim_ext.models.checkpoints import is_hub_id
-from ddim_ext.options import DEFAULT_CALIBRATION_CALLS, MAX_CALIBRATED_STEPS
+from ddim_ext.options import DEFAULT_CALIBRATION_CALLS, MAX_CALIBRATED_STEPS, MOST_STEPS_FITTED_IN_INT8
 from ddim_ext.schedulers.config import config_of, is_a_students
 from ddim_ext.schedulers.probability_flow import ProbabilityFlowScheduler
 
@@ -78,7 +78,7 @@ def calibrate_pipeline(
     ode = _default_solver(pipe.scheduler, counts, budget)
     quiet = getattr(pipe, "_progress_bar_config", {}).get("disable", False)
     with torch.no_grad():
-        host = host_of_pipeline(pipe, ode, keywords, prompts_at)
+        host = host_of_pipeline(pipe, ode, keywords, prompts_at, max(counts) <= MOST_STEPS_FITTED_IN_INT8)
     return _fit(host, ode, counts, budget, seed, pipe.scheduler.config, _hub_id_of(pipe, host.model), quiet, answers)
 
 

@@ -19,6 +19,7 @@ from ddim_ext.models.guidance import Guidance, guided
 from ddim_ext.models.unets import label_conditions, sample_shape
 from ddim_ext.runtime.devices import default_batch_size, in_fitting_batches
 from ddim_ext.runtime.network import Network
+from ddim_ext.runtime.precision import without_int8
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.runs import Choice
 
@@ -227,7 +228,7 @@ def default_guidance(pipe: Any) -> float | None:
 
 
 def host_of_pipeline(
-    pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str, Any], prompts_at: PromptsAt | None = None
+    pipe: Any, scheduler: BaseScheduler, keywords: Mapping[str, Any], prompts_at: PromptsAt | None, bears_int8: bool
 ) -> Host:
     if taken := keywords.keys() & _OURS_TO_SET:
         raise ValueError(f"calibrate sets {', '.join(sorted(taken))} itself")
@@ -237,12 +238,14 @@ def host_of_pipeline(
     known = {"batch_size", "class_labels", *("guidance_scale", "height", "width") * is_ours}
     if unknown := keywords.keys() - known:
         raise ValueError(f"calibrating a {type(pipe).__name__} takes no {', '.join(sorted(unknown))}")
+    asked = pipe.precision if is_ours else "auto"
+    precision = asked if bears_int8 else without_int8(pipe.unet, asked)
+    network = pipe.network if is_ours and precision == asked else Network(pipe.unet, precision, len(scheduler))
     if is_ours:
-        network, classes, guidance = pipe.network, pipe.classes, pipe.guidance(keywords.get("guidance_scale"))
+        classes, guidance = pipe.classes, pipe.guidance(keywords.get("guidance_scale"))
         shape = pipe.sample_shape_for(keywords.get("height"), keywords.get("width"))
     else:
-        network, classes = Network(pipe.unet, num_timesteps=len(scheduler)), Classes.of_model(pipe.unet.config)
-        shape, guidance = sample_shape(pipe.unet.config), None
+        classes, shape, guidance = Classes.of_model(pipe.unet.config), sample_shape(pipe.unet.config), None
     labels = keywords.get("class_labels")
     if classes:
         labels = classes.rows_of(classes.in_turn(range(len(classes))) if labels is None else labels)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from diffusers import UNet2DModel
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "int8": torch.int8}
 LARGE_NETWORK = 1_000_000  # parameters
@@ -54,6 +55,17 @@ def dtypes_to_try(unet: Any, precision: str) -> list[torch.dtype]:
         return [unet.dtype]
     pays = has_int8(unet.device) and min(unet.config.block_out_channels) >= _INT8_CHANNELS
     return [torch.int8] * pays + [half_that_pays(unet) or torch.float32]
+
+
+def without_int8(unet: Any, precision: str) -> str:
+    """In place of `auto`, the precision that it would choose if there were no 8 bits."""
+    if precision != "auto" or type(unet) is not UNet2DModel:
+        return precision
+    return precision_named(name_of(dtypes_to_try(unet, precision)[-1])) or precision
+
+
+def precision_named(dtype_name: object) -> str | None:
+    return next((name for name, dtype in DTYPES.items() if name_of(dtype) == dtype_name), None)
 
 
 def name_of(dtype: torch.dtype) -> str:

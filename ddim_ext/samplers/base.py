@@ -25,7 +25,7 @@ from ddim_ext.options import PromptOptions, RuntimeOptions, SamplerOptions
 from ddim_ext.runtime.any_network import AnyNetwork
 from ddim_ext.runtime.devices import default_batch_size, in_fitting_batches
 from ddim_ext.runtime.network import Network
-from ddim_ext.runtime.precision import DTYPES, name_of
+from ddim_ext.runtime.precision import name_of, precision_named
 from ddim_ext.runtime.processes import Processes
 from ddim_ext.schedulers.base import BaseScheduler
 from ddim_ext.schedulers.steps import call_count, step_count
@@ -42,10 +42,7 @@ def _precision_of(options: RuntimeOptions) -> str:
     """Left to us, it is the one that the job's folder was begun in, on whatever machine."""
     folder = getattr(options, "output_dir", None)
     begun = begun_with(folder) if folder is not None and options.precision == "auto" else None
-    return next(
-        (name for name, dtype in DTYPES.items() if begun and name_of(dtype) == begun.get("precision")),
-        options.precision,
-    )
+    return precision_named(begun and begun.get("precision")) or options.precision
 
 
 class Sampler(ABC):
@@ -57,6 +54,7 @@ class Sampler(ABC):
     def __init__(self, checkpoint: Checkpoint, options: RuntimeOptions, device: torch.device) -> None:
         self.checkpoint, self.device, self.seed = checkpoint, device, options.seed
         self.model_config, self.precision = model_config_of(checkpoint), _precision_of(options)
+        self.bears_int8 = options.bears_int8
         sampling = options if isinstance(options, SamplerOptions) else SamplerOptions()
         if sampling is options:
             scheduler = self.scheduler_named(sampling.scheduler, sampling.eta)

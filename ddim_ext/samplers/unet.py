@@ -12,6 +12,7 @@ from ddim_ext.calibration.scheduler import CalibratedScheduler
 from ddim_ext.core.noise import draw_noise, generators_for
 from ddim_ext.pipeline import GeneralizedDDIMPipeline, pipeline_of
 from ddim_ext.runtime.network import Network
+from ddim_ext.runtime.precision import without_int8
 from ddim_ext.samplers.base import Sampler
 from ddim_ext.schedulers.base import BaseScheduler
 
@@ -35,6 +36,8 @@ class UNetSampler(Sampler):
         pipe.guidance_scale = 1 if asked.guidance_scale is None else asked.guidance_scale
         pipe.null_class = None if asked.null_class is None else str(asked.null_class)
         self.pipe, self.classes = pipe.to(self.device), pipe.classes
+        if not self.bears_int8:
+            pipe.precision = without_int8(pipe.unet, self.precision)
         self.sample_shape = pipe.sample_shape_for(asked.height, asked.width)
         self.image_shape, self.passes_per_call = pipe.codec.image_shape(self.sample_shape), 2 if pipe.guidance() else 1
         if self.classes and self.class_label is not None:

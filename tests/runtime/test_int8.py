@@ -9,12 +9,14 @@ from helpers import tiny_unet
 from torch import nn
 
 import ddim_ext
-from ddim_ext import GeneralizedDDIMPipeline
+from ddim_ext import GeneralizedDDIMPipeline, options
+from ddim_ext.calibration import calibrator
 from ddim_ext.core.metrics import pixel_error
 from ddim_ext.runtime import precision
 from ddim_ext.runtime.fallback import relative_error
 from ddim_ext.runtime.int8 import Int8Conv, Int8Upsample, _rounded_keeping_sums
 from ddim_ext.runtime.network import Network
+from ddim_ext.samplers.opening import open_sampler
 
 pytestmark = pytest.mark.skipif(not precision.has_int8(torch.device("cpu")), reason="needs AVX2")
 
@@ -92,12 +94,31 @@ def test_auto_takes_8_bits_for_a_wide_network_that_they_suit():
 @pytest.mark.parametrize(("begun", "recorded"), [("fp32", "float32"), ("bf16", "bfloat16"), ("auto", "int8")])
 def test_a_folder_is_finished_in_the_precision_that_began_it(begun, recorded, tmp_path):
     DDPMPipeline(wide_unet(), DDPMScheduler()).save_pretrained(model := str(tmp_path / "model"))
-    options = {"num_inference_steps": 2, "output_dir": tmp_path / "out"}
-    ddim_ext.sample(model, num_images=1, precision=begun, **options)
-    assert ddim_ext.sample(model, num_images=2, **options).num_new == 1
+    shared = {"num_inference_steps": 2, "output_dir": tmp_path / "out"}
+    ddim_ext.sample(model, num_images=1, precision=begun, **shared)
+    assert ddim_ext.sample(model, num_images=2, **shared).num_new == 1
     assert json.loads((tmp_path / "out/settings.json").read_text())["settings"]["precision"] == recorded
     with pytest.raises(ValueError, match="precision is"):
-        ddim_ext.sample(model, num_images=3, precision="fp16", **options)
+        ddim_ext.sample(model, num_images=3, precision="fp16", **shared)
+
+
+def test_work_on_small_errors_takes_8_bits_only_if_asked(monkeypatch, tmp_path):
+    pipe = DDPMPipeline(wide_unet(), DDPMScheduler())
+    pipe.save_pretrained(model := str(tmp_path))
+    jobs = [
+        (options.SampleOptions(model), True),
+        (options.CalibrateOptions(model, (5,)), True),
+        (options.CalibrateOptions(model, (5, 6)), False),
+        (options.InvertOptions(model, ""), False),
+        (options.LikelihoodOptions(model, ""), False),
+        (options.SweepOptions(model), False),
+        (options.SweepOptions(model, precision="int8"), True),
+    ]
+    for asked, is_int8 in jobs:
+        assert (open_sampler(model, asked, torch.device("cpu")).network.dtype == torch.int8) == is_int8
+    monkeypatch.setattr(calibrator, "_fit", lambda host, *_: host.dtype)
+    for each in (pipe, GeneralizedDDIMPipeline(pipe.unet, pipe.scheduler)):
+        assert ddim_ext.calibrate(each, 5) == torch.int8 != ddim_ext.calibrate(each, 6)
 
 
 def test_other_hardware_refuses_it_and_auto_passes_it_over(monkeypatch):

@@ -1,5 +1,6 @@
 """The `ddim-ext` command: arguments in, messages out."""
 
+import atexit
 import gc
 import json
 import os
@@ -53,6 +54,7 @@ def load_job(name: str) -> Any:
         gc.disable()
         import_module(f"ddim_ext.commands.{name}")
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton's bindings report what is frozen as leaks
         gc.enable()
     module = vars(import_module(f"ddim_ext.commands.{name}"))
     return next(each for each in module.values() if getattr(each, "__wrapped__", None) is COMMANDS[name])

@@ -12,6 +12,11 @@ def test_the_command_takes_hyphens_and_prints_json(conditional_checkpoint, tmp_p
     assert json.loads(capsys.readouterr().out)["calls_per_image"] == 5
 
 
+def test_a_command_prints_nothing_after_its_progress(checkpoint, tmp_path):
+    run = python("-m", "ddim_ext", "sample", checkpoint, *flags(num_images=1, output_dir=tmp_path))
+    assert run.returncode == 0 and run.stderr.splitlines()[-1].startswith("sampling: 100%")
+
+
 def test_help_does_not_import_torch():
     run = python("-X", "importtime", "-m", "ddim_ext", "--help")
     assert "sample" in run.stdout and "torch" not in run.stderr

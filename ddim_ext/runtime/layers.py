@@ -1,6 +1,7 @@
 """A `UNet2DModel`'s layers, written again to do the same with less work. They hold their own weights, for inference."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 type Convert = Callable[[Any], Any]  # from a layer of the model to its twin
 
 _MOST_PIXELS_IN_A_PRODUCT = 32 * 32  # the product holds a number for every pair of pixels
+_PACKED_SHAPES = 2  # as many as a batch's pieces have. Each holds a copy of the weights.
 _PRODUCTS, _FUSED = AttnProcessor(), AttnProcessor2_0()
 
 
@@ -32,20 +34,26 @@ class Cast(nn.Module):
 
 
 class PrepackedConv(nn.Module):
-    """Spares oneDNN from reordering the weights on every call, which costs a fifth of the time at batch 1."""
+    """Spares oneDNN from reordering the weights on every call, which costs a fifth of the time at batch 1.
+
+    The layout that it wants depends on the input's shape, and going from one to another takes longer than the call.
+    """
 
     def __init__(self, conv: nn.Conv2d, dtype: torch.dtype) -> None:
         super().__init__()
         self.bias = None if conv.bias is None else laid_out(conv.bias, torch.float32)
         self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
-        weight, typical_input = laid_out(conv.weight, dtype), [16, conv.in_channels, 16, 16]
-        self.weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, typical_input)
+        self.packed_for = lru_cache(_PACKED_SHAPES)(partial(_packed, conv.weight.detach(), dtype, self.geometry))
 
     def forward(self, features: Tensor) -> Tensor:
         features = features.contiguous(memory_format=torch.channels_last)
         return torch.ops.mkldnn._convolution_pointwise.default(
-            features, self.weight, self.bias, *self.geometry, "none", [], None
+            features, self.packed_for(features.shape), self.bias, *self.geometry, "none", [], None
         )
+
+
+def _packed(weight: Tensor, dtype: torch.dtype, geometry: tuple[Any, ...], input_shape: torch.Size) -> Tensor:
+    return torch.ops.mkldnn._reorder_convolution_weight(laid_out(weight, dtype), *geometry, list(input_shape))
 
 
 def spread_kernel(conv: nn.Conv2d) -> Tensor:

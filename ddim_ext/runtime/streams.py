@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # Values in a piece's widest layer. Below the first, streams spend their time waiting for Python's lock.
-_FEWEST_VALUES, _MOST_VALUES = 2**17, 2**20
+_FEWEST_VALUES, _MOST_VALUES = 2**18, 2**19
 _MOST_STREAMS = 8  # more would wait for that lock too, so further cores join these
 
 

@@ -2,8 +2,10 @@ import pytest
 import torch
 from helpers import rmse, tiny_unet
 
+from ddim_ext.runtime.layers import PrepackedConv
 from ddim_ext.runtime.network import Network
 from ddim_ext.runtime.precision import has_int8
+from ddim_ext.runtime.twin import can_prepack
 
 ARCHITECTURES = [
     {},
@@ -25,6 +27,17 @@ def test_the_tuned_network_computes_the_same_function(architecture, precision, t
     expected = unet(sample, t).sample
     network = Network(unet.train(), precision)
     assert network.is_tuned and rmse(network(sample, t), expected) < tolerance
+
+
+@pytest.mark.skipif(not can_prepack(torch.device("cpu"), torch.float32), reason="needs oneDNN")
+@pytest.mark.parametrize("shape", [(1, 512, 8, 8), (16, 512, 4, 4), (1, 512, 33, 33)])
+def test_weights_are_not_reordered_on_every_call(shape, capfd):
+    conv, features = PrepackedConv(torch.nn.Conv2d(512, 256, 1), torch.float32), torch.randn(shape)
+    conv(features)
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        conv(features)
+    log = capfd.readouterr().out
+    assert ",convolution," in log and ",reorder," not in log
 
 
 def test_half_precision_leaves_the_timestep_and_the_label_unrounded():

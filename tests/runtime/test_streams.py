@@ -41,5 +41,5 @@ def test_little_work_stays_whole_and_a_failure_reaches_the_caller(threads):
 @pytest.mark.parametrize("threads", [2], indirect=True)
 def test_each_image_keeps_its_timestep_and_label(threads):
     unet = tiny_unet(num_class_embeds=3)
-    inputs = torch.randn(9, 3, 64, 64), 100 * torch.arange(9), torch.arange(9) % 3
+    inputs = torch.randn(9, 3, 96, 96), 100 * torch.arange(9), torch.arange(9) % 3
     torch.testing.assert_close(Network(unet, "fp32")(*inputs), unet(*inputs).sample, atol=1e-4, rtol=0)

@@ -52,6 +52,10 @@ class _Plain(torch.nn.Module):
         return self.unet(sample, timestep).sample
 
 
+def _follows_silu(op) -> bool:
+    return op.get_type_name() == "Convolution" and op.input_value(0).get_node().get_type_name() == "Swish"
+
+
 def convert_for_openvino(model: str, spec: str, calls: int, file: Path, int8: bool) -> None:
     """Save the network at its fastest batch size, with 8 bits in the residual convolutions. More ruin its pictures."""
     import nncf
@@ -59,9 +63,9 @@ def convert_for_openvino(model: str, spec: str, calls: int, file: Path, int8: bo
 
     unet = _Plain(DDPMPipeline.from_pretrained(model).unet).eval()
     shape, seen = [unet.unet.config.in_channels, *[unet.unet.config.sample_size] * 2], []
-    converted = openvino.convert_model(
-        unet, example_input=(torch.zeros(2, *shape), torch.tensor([1])), input=[[-1, *shape], [1]]
-    )
+    example, sizes = (torch.zeros(2, *shape), torch.tensor([1])), ({0: torch.export.Dim.DYNAMIC}, None)
+    converted = openvino.convert_model(torch.export.export(unet, example, dynamic_shapes=sizes))
+    converted.reshape({0: [-1, *shape], 1: [1]})
 
     def watched(sample, timestep):
         seen.extend([each.numpy(), timestep[None].long().numpy()] for each in sample.split(1))
@@ -69,12 +73,11 @@ def convert_for_openvino(model: str, spec: str, calls: int, file: Path, int8: bo
 
     if int8:
         _solver(model, spec, calls)(watched, torch.randn(_SCALE_IMAGES, *shape))
-        names = [
-            op.get_friendly_name()
-            for op in converted.get_ops()
-            if op.get_type_name() not in ("Constant", "Parameter", "Result")
+        layers = [
+            op for op in converted.get_ordered_ops() if op.get_type_name() not in ("Constant", "Parameter", "Result")
         ]
-        kept = [name for name in names if not ((".conv1/" in name or ".conv2/" in name) and "Convolution" in name)]
+        *residual, _output = filter(_follows_silu, layers)
+        kept = [op.get_friendly_name() for op in layers if op not in residual]
         scope = nncf.IgnoredScope(names=kept, validate=False)
         converted = nncf.quantize(
             converted,
